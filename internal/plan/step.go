@@ -1,0 +1,103 @@
+package plan
+
+import (
+	"fmt"
+
+	"github.com/drover-ml/drover/device"
+)
+
+// Step describes the communication of one optimizer step.
+type Step struct {
+	World int
+	// Shards is the number of ranks that share one copy of the optimizer's
+	// state: 1 for no sharding, World for full, and between them for hybrid.
+	// Rank r is in group r / Shards, and owns slice r % Shards of each bucket.
+	Shards int
+	// Buckets are in the order that backward finishes them.
+	Buckets []Bucket
+	// Totals is the number of fp64 that are summed over the whole world before
+	// the update: the gradient's squares, and what rides with them.
+	Totals int
+	// Norms is the number of fp64 that are summed inside each group during the
+	// update: the partial norms of the tensors that straddle ranks.
+	Norms int
+}
+
+// Bucket is a stretch of the flat buffers that travels as one.
+type Bucket struct {
+	Len          int          // elements, padding included; a multiple of Shards
+	Grad, Weight device.DType // as they travel
+}
+
+// The parts of a step's graph, in the order that a step runs them. Weights are
+// gathered in the order that forward reads them, which is backward's reversed.
+func (s Step) reducePart(bucket int) int { return bucket }
+func (s Step) totalsPart() int           { return len(s.Buckets) }
+func (s Step) normsPart() int            { return len(s.Buckets) + 1 }
+func (s Step) gatherPart(bucket int) int { return 2*len(s.Buckets) + 1 - bucket }
+
+// Graph returns the step written the plain way. Each part has one input.
+// Operations over groups of one rank are left out.
+func (s Step) Graph() (*Graph, error) {
+	if s.World < 1 || s.Shards < 1 || s.World%s.Shards != 0 {
+		return nil, fmt.Errorf("plan: %d ranks do not divide into shard groups of %d", s.World, s.Shards)
+	}
+	all, _ := grid(s.World, s.World)
+	inside, across := grid(s.World, s.Shards)
+	members := make([]int, s.World)
+	for rank := range members {
+		members[rank] = rank % s.Shards
+	}
+
+	g := &Graph{World: s.World}
+	sum := func(x *Node, groups Groups) *Node {
+		if groups.Size() == 1 || x.Shape.Len() == 0 {
+			return x
+		}
+		return g.AllReduce(x, Sum, groups)
+	}
+	mine := func(x *Node) *Node {
+		if s.Shards == 1 || x.Shape.Len() == 0 {
+			return x
+		}
+		n := x.Shape.Len() / s.Shards
+		return g.Slice(x, Shape{n}, Start{ByRank: members, Scale: n})
+	}
+
+	grads := make([]*Node, len(s.Buckets))
+	for i, b := range s.Buckets {
+		if b.Len%s.Shards != 0 {
+			return nil, fmt.Errorf("plan: bucket %d has %d elements, which do not divide among %d shards", i, b.Len, s.Shards)
+		}
+		// The sum over the world is written in two stages, so that only a shard
+		// crosses between groups, where the links are slow.
+		x := g.Input(fmt.Sprintf("grads %d", i), b.Grad, b.Len)
+		grads[i] = sum(mine(sum(x, inside)), across)
+		g.NextPart()
+	}
+	totals := sum(g.Input("totals", device.Float64, s.Totals), all)
+	g.NextPart()
+	norms := sum(g.Input("norms", device.Float64, s.Norms), inside)
+	g.Output(totals)
+	for i := len(s.Buckets) - 1; i >= 0; i-- {
+		g.NextPart()
+		x := g.Input(fmt.Sprintf("weights %d", i), s.Buckets[i].Weight, s.Buckets[i].Len)
+		x = g.Update(mine(x), grads[i], totals, norms)
+		if s.Shards > 1 && x.Shape.Len() > 0 {
+			x = g.AllGather(x, 0, inside)
+		}
+		g.Output(x)
+	}
+	return g, g.Validate()
+}
+
+// grid lays the ranks out in rows of the given width, and returns the rows and
+// the columns.
+func grid(world, width int) (rows, columns Groups) {
+	rows, columns = make(Groups, world/width), make(Groups, width)
+	for rank := range world {
+		rows[rank/width] = append(rows[rank/width], rank)
+		columns[rank%width] = append(columns[rank%width], rank)
+	}
+	return rows, columns
+}
