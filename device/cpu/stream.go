@@ -9,10 +9,12 @@ import (
 	"time"
 
 	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/device/internal/pool"
 )
 
 // stream runs work in the caller, or on a goroutine if it is queued.
 type stream struct {
+	device  *Device
 	queued  bool
 	failure atomic.Pointer[error]
 
@@ -20,8 +22,6 @@ type stream struct {
 	backlog  []func()
 	draining bool // a goroutine is running the backlog
 }
-
-func newQueue() *stream { return &stream{queued: true} }
 
 // submit runs task in order, whether or not the stream has failed.
 func (s *stream) submit(task func()) {
@@ -34,11 +34,13 @@ func (s *stream) submit(task func()) {
 	s.backlog = append(s.backlog, task)
 	if !s.draining {
 		s.draining = true
+		s.device.busy.Add(1)
 		go s.drain()
 	}
 }
 
 func (s *stream) drain() {
+	defer s.device.busy.Add(-1)
 	for {
 		s.mu.Lock()
 		tasks := s.backlog
@@ -58,11 +60,17 @@ func (s *stream) Run(work func() error) {
 		if s.Err() != nil {
 			return
 		}
-		if err := work(); err != nil {
-			s.failure.Store(&err)
+		err := pool.ErrClosed // the work's memory may be gone
+		if !s.device.closed.Load() {
+			err = work()
+		}
+		if err != nil {
+			s.fail(err)
 		}
 	})
 }
+
+func (s *stream) fail(err error) { s.failure.CompareAndSwap(nil, &err) }
 
 func (s *stream) Copy(dst, src device.Buffer) {
 	s.Run(func() error {
