@@ -1,0 +1,143 @@
+// Package job reads train.yaml.
+//
+// Reading is strict about meaning and forgiving about spelling. Whatever Load
+// accepts means one thing, and a Config that it returns is complete: defaults
+// are filled in, names are in lower case, and paths are absolute. Whatever it
+// refuses is an *Error that names the file, the line, the key and the value.
+package job
+
+import (
+	"encoding/json"
+	"time"
+)
+
+// Config is a job. It survives encoding/json unchanged, which is how it reaches
+// workers, other hosts and checkpoints. The JSON names are those of the file.
+type Config struct {
+	Out        string `json:"out"`
+	Device     string `json:"device"`    // auto, cpu or cuda
+	Precision  string `json:"precision"` // auto, fp32, bf16 or fp16
+	Seed       int64  `json:"seed"`
+	Steps      int    `json:"steps"`
+	Sharding   string `json:"sharding"`    // full, none or hybrid
+	ShardGroup int    `json:"shard_group"` // for hybrid; 0 is the ranks of one host
+	Overlap    bool   `json:"overlap"`     // communicate under backward and forward
+
+	Model      Model      `json:"model"` // zero for a user's trainer
+	Data       Data       `json:"data"`  // only Batch and MicroBatch for a user's trainer
+	Optimizer  Optimizer  `json:"optimizer"`
+	Schedule   Schedule   `json:"schedule"`
+	Eval       Eval       `json:"eval"`
+	Checkpoint Checkpoint `json:"checkpoint"`
+
+	// Sections holds the sections of a user's trainer; see Options.Sections.
+	Sections map[string]json.RawMessage `json:"sections,omitempty"`
+
+	// Warnings are for the user, about what Load accepted but ignored.
+	Warnings []string `json:"-"`
+
+	places map[string]place // where each key was set, for Errorf
+	file   string
+}
+
+// Model is the built-in GPT.
+type Model struct {
+	Layers    int    `json:"layers"`
+	Width     int    `json:"width"`
+	Heads     int    `json:"heads"`
+	Context   int    `json:"context"`
+	Vocab     int    `json:"vocab"`
+	InitFrom  string `json:"init_from"`  // a .safetensors file or a folder that holds one, or ""
+	Recompute bool   `json:"recompute"`  // recompute activations in backward
+	FP32Norms bool   `json:"fp32_norms"` // keep LayerNorm's tensors in fp32 at any precision
+}
+
+// Data is what the job trains on.
+type Data struct {
+	Train       []string `json:"train"` // files, folders and globs
+	Val         []string `json:"val"`
+	Include     []string `json:"include"`      // patterns for the names of files found in folders; none means all
+	Format      string   `json:"format"`       // auto, bytes or tokens
+	ValFraction float64  `json:"val_fraction"` // 0 if Val is set
+	Batch       int      `json:"batch"`
+	MicroBatch  int      `json:"micro_batch"` // 0 chooses
+}
+
+// Optimizer is the update rule. The keys of other rules hold their defaults.
+type Optimizer struct {
+	Name        string     `json:"name"` // lamb, adamw or sgd
+	LR          float64    `json:"lr"`
+	Betas       [2]float64 `json:"betas"`
+	Eps         float64    `json:"eps"`
+	WeightDecay float64    `json:"weight_decay"`
+	Clip        float64    `json:"clip"` // 0 is off
+
+	AlwaysAdapt bool `json:"always_adapt"`
+
+	Momentum           float64 `json:"momentum"`
+	Dampening          float64 `json:"dampening"`
+	Nesterov           bool    `json:"nesterov"`
+	DecayAfterMomentum bool    `json:"decay_after_momentum"`
+
+	ClipBeforeReduce bool    `json:"clip_before_reduce"`
+	ReduceFP32       bool    `json:"reduce_fp32"`
+	Align            int     `json:"align"`     // bytes, a power of two
+	BucketMB         float64 `json:"bucket_mb"` // MiB; 0 chooses
+	Groups           []Group `json:"groups"`
+}
+
+// Group gives the tensors that it matches their own rate or decay.
+type Group struct {
+	Match       []string `json:"match"`                  // patterns for whole names, where * is any text
+	LR          *float64 `json:"lr,omitempty"`           // nil is the optimizer's
+	WeightDecay *float64 `json:"weight_decay,omitempty"` // nil is as if there were no group
+}
+
+// Schedule is how the rate changes with the step.
+type Schedule struct {
+	Warmup int     `json:"warmup"`
+	Decay  string  `json:"decay"` // cosine, linear or constant
+	Final  float64 `json:"final"` // a share of the rate
+	Steps  int     `json:"steps"` // where the decay ends; 0 is the job's steps when it first started
+}
+
+// Eval says when to evaluate, besides after the last step.
+type Eval struct {
+	Every   int `json:"every"`   // steps; 0 is never
+	Windows int `json:"windows"` // the most validation windows to use; 0 is all
+}
+
+// Checkpoint says when to save, besides after the last step, and what to keep.
+type Checkpoint struct {
+	Every     Interval `json:"every"`
+	Keep      int      `json:"keep"`
+	KeepEvery int      `json:"keep_every"` // steps; 0 is none
+}
+
+// Interval is a number of steps or a time. At most one is set; neither is never.
+type Interval struct {
+	Steps int           `json:"steps,omitempty"`
+	Time  time.Duration `json:"time,omitempty"`
+}
+
+// Default returns the job of an empty file, before its paths are made absolute.
+func Default() *Config {
+	return &Config{
+		Out: "runs/demo", Device: "auto", Precision: "auto", Steps: 2000, Sharding: "full", Overlap: true,
+		Model: Model{Layers: 4, Width: 128, Heads: 4, Context: 64, Vocab: 256},
+		Data:  Data{Format: "auto", ValFraction: 0.1, Batch: 12},
+		Optimizer: Optimizer{
+			Name: "lamb", LR: 0.01, Betas: [2]float64{0.9, 0.99}, Eps: 1e-6, WeightDecay: 0.1, Clip: 1, Align: 128,
+		},
+		Schedule:   Schedule{Warmup: 100, Decay: "cosine", Final: 0.1},
+		Eval:       Eval{Every: 250},
+		Checkpoint: Checkpoint{Every: Interval{Steps: 500}, Keep: 2},
+	}
+}
+
+// place is where a key was set: a line of the file, or an override.
+type place struct {
+	line     int
+	override string
+	value    string
+}
