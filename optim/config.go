@@ -1,0 +1,225 @@
+package optim
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/kernels"
+)
+
+// Rule is an optimizer's arithmetic.
+type Rule int
+
+// The rules.
+const (
+	LAMB  = Rule(kernels.LAMB)
+	AdamW = Rule(kernels.AdamW)
+	SGD   = Rule(kernels.SGD)
+)
+
+func (r Rule) String() string {
+	if r < LAMB || r > SGD {
+		return fmt.Sprintf("Rule(%d)", int(r))
+	}
+	return [...]string{LAMB: "lamb", AdamW: "adamw", SGD: "sgd"}[r]
+}
+
+// Group is the settings of some tensors. A rule ignores the fields of another.
+type Group struct {
+	LR, WeightDecay float64
+
+	// LAMB and AdamW. The betas are in [0, 1), and Eps is above 0.
+	Beta1, Beta2, Eps float64
+
+	// SGD. With Momentum 0 there is no buffer, and the other three do nothing.
+	Momentum, Dampening          float64
+	Nesterov, DecayAfterMomentum bool
+}
+
+// Decay is the shape of a schedule after its warm-up.
+type Decay int
+
+// The shapes of decay.
+const (
+	Constant = Decay(kernels.Constant)
+	Cosine   = Decay(kernels.Cosine)
+	Linear   = Decay(kernels.Linear)
+)
+
+// Schedule scales every group's LR. It runs on the device and counts only the
+// steps that were not skipped. The zero Schedule leaves the rate alone.
+type Schedule struct {
+	Warmup int // step s ≤ Warmup uses LR · s ÷ Warmup
+	Decay  Decay
+	End    int     // the step at which the decay ends
+	Final  float64 // the share of LR from End on
+}
+
+// LossScale describes the factor by which the caller multiplies its loss, and
+// by which a step divides the gradients. The zero LossScale is a fixed 1.
+type LossScale struct {
+	// Dynamic halves the scale at each skipped step, and doubles it after
+	// GrowthInterval sound ones in a row (by default 2,000).
+	Dynamic        bool
+	GrowthInterval int
+	// Initial is by default 2¹⁵ if the scale is dynamic, and otherwise 1.
+	Initial float32
+}
+
+// Sharding says which ranks share the optimizer's state among them.
+type Sharding int
+
+// The kinds of sharding.
+const (
+	ShardFull   Sharding = iota // all ranks: the least memory
+	ShardNone                   // every rank holds all of it, and no weights are gathered
+	ShardHybrid                 // each run of Config.ShardGroup ranks: gathers stay inside it
+)
+
+// Config describes an optimizer. Only Groups is required, and every rank must
+// give the same values. A List ignores the fields from Sharding on.
+type Config struct {
+	Rule     Rule
+	Groups   []Group
+	Schedule Schedule
+	// AlwaysAdapt applies LAMB's trust ratio to every tensor, and not only to
+	// those with weight decay.
+	AlwaysAdapt bool
+	// GradScale multiplies the sum of the ranks' and the micro-batches'
+	// gradients. The default, 1 ÷ world, averages over the ranks.
+	GradScale float64
+	// Clip is the largest norm of the scaled gradient that is let through, or 0
+	// for any.
+	Clip      float64
+	LossScale LossScale
+	// NoNorm saves the pass that measures the gradient. The norm then reads 0
+	// and no step is skipped, so a non-finite gradient ruins the weights. It
+	// excludes Clip and a dynamic loss scale.
+	NoNorm bool
+
+	Sharding   Sharding
+	ShardGroup int // the ranks in a group of ShardHybrid; it must divide the world
+	// ClipBeforeReduce clips each rank's gradient, times GradScale · world, by
+	// its own norm, instead of the sum by the global norm. No reduction can then
+	// start before backward has ended.
+	ClipBeforeReduce bool
+	// ReduceFP32 sums half-precision gradients over the ranks in fp32. It
+	// doubles the bytes reduced, and costs 4 bytes of memory a parameter.
+	ReduceFP32 bool
+	// SkipUnused leaves alone a tensor that was Ready on no rank during a step,
+	// its moments and their clock included, as torch.optim does. Otherwise its
+	// gradient is zero. A rank that did not use every tensor then waits for the
+	// device once in Step, to learn what the others used.
+	SkipUnused bool
+	// AlignBytes is the boundary on which each tensor and each rank's slice
+	// starts: a power of two from 4 to 256, by default 128. Below 16 the kernels
+	// are slower.
+	AlignBytes int
+	// BucketBytes is the size at which a bucket of gradients is closed. Smaller
+	// buckets start to travel sooner; larger ones cost fewer collectives, and cut
+	// fewer tensors between ranks, which LAMB pays for. The default is an eighth
+	// of the model, within 256 KiB to 256 MiB.
+	BucketBytes int
+	// NoOverlap puts all communication on the main stream, inside Step. The
+	// results are the same bits.
+	NoOverlap bool
+	// Extras is how many of the caller's numbers are summed over the ranks with
+	// each step's norm. See Optimizer.Extras.
+	Extras int
+	// Trace, if set, is called before a span of work is queued on a stream, and
+	// what it returns is called after. Both may queue work of their own there,
+	// such as an event. The names are "accumulate", "reduce", "norm", "update"
+	// and "gather"; bucket is -1 for work on the whole model.
+	Trace func(s device.Stream, name string, bucket int) (end func())
+}
+
+// checkRule checks the fields that an Optimizer and a List have in common.
+func (c *Config) checkRule() error {
+	s, l := c.Schedule, c.LossScale
+	switch {
+	case c.Rule < LAMB || c.Rule > SGD:
+		return fmt.Errorf("unknown rule %d; use LAMB, AdamW or SGD", c.Rule)
+	case len(c.Groups) == 0:
+		return errors.New("the config has no Groups; give at least one")
+	case !nonNegative(c.GradScale, c.Clip):
+		return fmt.Errorf("GradScale is %v and Clip is %v; both must be finite and not negative", c.GradScale, c.Clip)
+	case s.Decay < Constant || s.Decay > Linear || s.Warmup < 0 || s.End < 0 || !nonNegative(s.Final):
+		return fmt.Errorf("the schedule %+v has an unknown decay or a negative number", s)
+	case s.Decay != Constant && s.End == 0:
+		return errors.New("a schedule that decays needs the step of its End")
+	case !nonNegative(float64(l.Initial)) || l.GrowthInterval < 0:
+		return fmt.Errorf("the loss scale %+v has a negative or non-finite number", l)
+	case c.NoNorm && (c.Clip > 0 || l.Dynamic):
+		return errors.New("clipping and a dynamic loss scale need the norm; unset NoNorm")
+	}
+	return checkGroups(c.Rule, c.Groups)
+}
+
+func checkGroups(rule Rule, groups []Group) error {
+	for i, g := range groups {
+		switch {
+		case !nonNegative(g.LR, g.WeightDecay):
+			return fmt.Errorf("group %d: LR is %v and WeightDecay is %v; both must be finite and not negative", i, g.LR, g.WeightDecay)
+		case rule == SGD:
+			if !nonNegative(g.Momentum, g.Dampening) {
+				return fmt.Errorf("group %d: Momentum is %v and Dampening is %v; both must be finite and not negative", i, g.Momentum, g.Dampening)
+			}
+		case !nonNegative(g.Beta1, g.Beta2) || g.Beta1 >= 1 || g.Beta2 >= 1:
+			return fmt.Errorf("group %d: the betas are %v and %v; both must be in [0, 1)", i, g.Beta1, g.Beta2)
+		case !nonNegative(g.Eps) || float32(g.Eps) < 0x1p-126:
+			return fmt.Errorf("group %d: Eps is %v; it must be above 0 in fp32, such as 1e-6", i, g.Eps)
+		}
+	}
+	return nil
+}
+
+func nonNegative(values ...float64) bool {
+	for _, v := range values {
+		if !(v >= 0) || math.IsInf(v, 0) {
+			return false
+		}
+	}
+	return true
+}
+
+// adapts reports whether LAMB's trust ratio applies to a group's tensors.
+func (c *Config) adapts(g Group) bool {
+	return c.Rule == LAMB && (c.AlwaysAdapt || g.WeightDecay != 0)
+}
+
+// moments returns how many fp32 moments an element of a group has.
+func (c *Config) moments(g Group) int {
+	switch {
+	case c.Rule != SGD:
+		return 2
+	case g.Momentum != 0:
+		return 1
+	default:
+		return 0
+	}
+}
+
+func (c *Config) policy(world int) kernels.Policy {
+	p := kernels.Policy{
+		GradScale: cmp.Or(c.GradScale, 1/float64(world)),
+		Clip:      c.Clip,
+		Warmup:    int64(c.Schedule.Warmup),
+		DecayEnd:  int64(c.Schedule.End),
+		Decay:     kernels.Decay(c.Schedule.Decay),
+		Final:     c.Schedule.Final,
+	}
+	if c.LossScale.Dynamic {
+		p.GrowthInterval = int64(cmp.Or(c.LossScale.GrowthInterval, 2000))
+	}
+	return p
+}
+
+func (l LossScale) initial() float32 {
+	if l.Dynamic {
+		return cmp.Or(l.Initial, 1<<15)
+	}
+	return cmp.Or(l.Initial, 1)
+}

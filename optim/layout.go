@@ -1,0 +1,380 @@
+package optim
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math/bits"
+	"slices"
+
+	"github.com/drover-ml/drover/device"
+)
+
+// Tensor declares one parameter of a model.
+type Tensor struct {
+	Name  string
+	Shape []int        // no dimensions is one element; a dimension may be 0
+	Type  device.DType // of the weight and its gradient: fp32, bf16 or fp16
+	Group int          // its index in Config.Groups
+	// Sparse marks a table, of Shape[0] rows, whose gradient is handed over by
+	// AddRows. It has no dense gradient.
+	Sparse bool
+}
+
+// Len returns the number of elements.
+func (t Tensor) Len() int {
+	n := 1
+	for _, d := range t.Shape {
+		n *= d
+	}
+	return n
+}
+
+// Bucket is a run of a flat buffer that travels in one collective. It is cut
+// into equal slices, and rank r owns slice r mod Layout.Shards.
+type Bucket struct {
+	Type    device.DType // of the weights and gradients
+	Wire    device.DType // in which the gradients are summed over the ranks
+	Len     int          // elements, with padding
+	Tensors []int        // its tensors, in the order they lie in memory
+	Sparse  bool         // the gradients travel as rows, and only the weights as a bucket
+}
+
+// Memory is the device memory that an optimizer takes on each rank, in bytes.
+type Memory struct {
+	Weights int
+	Grads   int // with the fp32 copies that accumulation and ReduceFP32 need
+	State   int // master weights and moments
+}
+
+// Layout says where each tensor lies in the flat buffers, and which rank owns
+// which part of it. It needs no device, and never changes.
+type Layout struct {
+	tensors     []Tensor
+	places      []place     // by tensor
+	buckets     []Bucket    // in the order that backward finishes them
+	moments     []int       // by bucket: the most that one of its tensors has
+	shared      map[int]int // for each adapted tensor that is cut, its slot in the shared norms
+	totals      int
+	world       int
+	shards      int
+	alignBytes  int
+	bucketBytes int
+}
+
+// place is where a tensor lies.
+type place struct{ bucket, offset, len int }
+
+const (
+	defaultAlignBytes = 128
+	// maxElements keeps every sum of lengths and bytes far inside 64 bits.
+	maxElements = 1 << 48
+)
+
+// NewLayout lays out tensors, given in the order that forward first reads them,
+// for a world of ranks. It takes time linear in the number of tensors, whatever
+// the world.
+func NewLayout(tensors []Tensor, cfg Config, world int) (*Layout, error) {
+	l := &Layout{
+		tensors:    slices.Clone(tensors),
+		places:     make([]place, len(tensors)),
+		shared:     map[int]int{},
+		world:      world,
+		alignBytes: cmp.Or(cfg.AlignBytes, defaultAlignBytes),
+	}
+	if err := l.check(&cfg); err != nil {
+		return nil, fmt.Errorf("optimizer: %w", err)
+	}
+	l.cut(&cfg)
+	for b := range l.buckets {
+		l.pack(b)
+	}
+	for i, t := range tensors {
+		if first, last := l.owners(i); first != last && cfg.adapts(cfg.Groups[t.Group]) {
+			l.shared[i] = len(l.shared)
+		}
+	}
+	l.totals = 1 + cfg.Extras
+	if cfg.SkipUnused {
+		l.totals += len(tensors)
+	}
+	return l, nil
+}
+
+// check validates the config and the tensors, and settles the defaults.
+func (l *Layout) check(cfg *Config) error {
+	if err := cfg.checkRule(); err != nil {
+		return err
+	}
+	switch cfg.Sharding {
+	case ShardFull:
+		l.shards = l.world
+	case ShardNone:
+		l.shards = 1
+	case ShardHybrid:
+		l.shards = cfg.ShardGroup
+	default:
+		return fmt.Errorf("unknown sharding %d; use ShardFull, ShardNone or ShardHybrid", cfg.Sharding)
+	}
+	switch a := l.alignBytes; {
+	case l.world < 1:
+		return fmt.Errorf("a world of %d ranks is empty", l.world)
+	case l.shards < 1 || l.world%l.shards != 0:
+		return fmt.Errorf("a shard group of %d ranks does not divide the world of %d; choose a divisor", l.shards, l.world)
+	case a < 4 || a > 256 || a&(a-1) != 0:
+		return fmt.Errorf("AlignBytes is %d; use a power of two from 4 to 256", a)
+	case cfg.BucketBytes < 0 || cfg.Extras < 0:
+		return fmt.Errorf("BucketBytes is %d and Extras is %d; neither may be negative", cfg.BucketBytes, cfg.Extras)
+	case cfg.ClipBeforeReduce && slices.ContainsFunc(l.tensors, func(t Tensor) bool { return t.Sparse }):
+		return errors.New("a rank's own norm is not known for a sparse gradient; unset ClipBeforeReduce")
+	}
+	elements, bytes := 0, 0
+	for i, t := range l.tensors {
+		if err := t.check(len(cfg.Groups), maxElements-elements); err != nil {
+			return fmt.Errorf("%s: %w", l.name(i), err)
+		}
+		l.places[i].len = t.Len()
+		elements += t.Len()
+		bytes += t.Len() * t.Type.Size()
+	}
+	l.bucketBytes = cmp.Or(cfg.BucketBytes, min(max(bytes/8, 256<<10), 256<<20))
+	return nil
+}
+
+func (t Tensor) check(groups, room int) error {
+	switch {
+	case t.Type != device.Float32 && !t.Type.Half():
+		return fmt.Errorf("its type is %v; use fp32, bf16 or fp16", t.Type)
+	case t.Group < 0 || t.Group >= groups:
+		return fmt.Errorf("it is in group %d, but the config has %d", t.Group, groups)
+	case t.Sparse && (len(t.Shape) == 0 || t.Shape[0] >= 1<<31):
+		return fmt.Errorf("its shape is %v, but a sparse tensor needs a first dimension, of less than 2³¹ rows", t.Shape)
+	}
+	n := 1
+	for _, d := range t.Shape {
+		if d < 0 || (d > 0 && n > room/d) {
+			return fmt.Errorf("its shape %v is negative, or takes the model beyond 2⁴⁸ elements", t.Shape)
+		}
+		n *= d
+	}
+	return nil
+}
+
+func (l *Layout) name(i int) string {
+	if l.tensors[i].Name == "" {
+		return fmt.Sprintf("tensor %d", i)
+	}
+	return fmt.Sprintf("tensor %d (%s)", i, l.tensors[i].Name)
+}
+
+// cut deals the tensors into buckets. It walks them as backward does, from the
+// last, with a bucket open for each type. An empty tensor is in no bucket.
+func (l *Layout) cut(cfg *Config) {
+	type kind struct {
+		dtype  device.DType
+		sparse bool
+	}
+	var buckets []Bucket
+	open := map[kind]int{}
+	for i, t := range slices.Backward(l.tensors) {
+		n := l.padded(i)
+		if n == 0 {
+			l.places[i].bucket = -1
+			continue
+		}
+		k := kind{t.Type, t.Sparse}
+		b, ok := open[k]
+		// One rank has nothing to send, so nothing is gained by cutting.
+		if !ok || (l.world > 1 && (buckets[b].Len+n)*t.Type.Size() > l.bucketBytes) {
+			b, open[k] = len(buckets), len(buckets)
+			wire := t.Type
+			if cfg.ReduceFP32 || t.Sparse {
+				wire = device.Float32
+			}
+			buckets = append(buckets, Bucket{Type: t.Type, Wire: wire, Sparse: t.Sparse})
+		}
+		buckets[b].Len += n
+		buckets[b].Tensors = append(buckets[b].Tensors, i)
+		l.places[i].bucket = b
+	}
+	// A bucket is finished with the tensor that joined it last.
+	for i := range slices.Backward(l.tensors) {
+		if b := l.places[i].bucket; b >= 0 && buckets[b].Tensors[len(buckets[b].Tensors)-1] == i {
+			moments := 0
+			for _, j := range buckets[b].Tensors {
+				l.places[j].bucket = len(l.buckets)
+				moments = max(moments, cfg.moments(cfg.Groups[l.tensors[j].Group]))
+			}
+			l.buckets, l.moments = append(l.buckets, buckets[b]), append(l.moments, moments)
+		}
+	}
+}
+
+// pack orders the tensors of a bucket so that the cuts between slices fall
+// between tensors, or in small ones: LAMB updates a tensor that one rank owns
+// whole in one pass, and one that is cut in two.
+//
+// The room left in the current slice takes the largest tensor that fits. If none
+// does, a tensor must be cut: one that is longer than a slice, which is cut
+// wherever it lies, or else the smallest. Tensors are sorted only into classes
+// of like size, which keeps the time linear.
+func (l *Layout) pack(b int) {
+	bucket := &l.buckets[b]
+	unit := l.alignBytes / bucket.Type.Size() * l.shards
+	bucket.Len = roundUp(bucket.Len, unit)
+	slice := bucket.Len / l.shards
+
+	var long []int
+	var short sizeClasses
+	for _, i := range bucket.Tensors {
+		if n := l.padded(i); n > slice || l.shards == 1 {
+			long = append(long, i)
+		} else {
+			short.push(i, n)
+		}
+	}
+	offset := 0
+	for at := range bucket.Tensors {
+		i, ok := short.popWithin(slice - offset%slice)
+		if !ok && len(long) > 0 {
+			i, long = long[len(long)-1], long[:len(long)-1]
+		} else if !ok {
+			i = short.popSmallest()
+		}
+		bucket.Tensors[at], l.places[i].offset = i, offset
+		offset += l.padded(i)
+	}
+}
+
+// padded returns a tensor's length up to where the next may start.
+func (l *Layout) padded(i int) int {
+	return roundUp(l.places[i].len, l.alignBytes/l.tensors[i].Type.Size())
+}
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+
+// sizeClasses holds tensors in stacks by length, four stacks to a doubling.
+type sizeClasses struct {
+	stacks [][]sized // only as many as the longest tensor needs
+}
+
+type sized struct{ tensor, len int }
+
+func sizeClass(n int) int {
+	shift := max(bits.Len(uint(n))-3, 0)
+	return 4*shift + n>>shift
+}
+
+func (s *sizeClasses) push(tensor, n int) {
+	c := sizeClass(n)
+	if c >= len(s.stacks) {
+		s.stacks = append(s.stacks, make([][]sized, c+1-len(s.stacks))...)
+	}
+	s.stacks[c] = append(s.stacks[c], sized{tensor, n})
+}
+
+// popWithin takes a tensor of at most room elements, from the largest class
+// whose top one fits.
+func (s *sizeClasses) popWithin(room int) (tensor int, ok bool) {
+	for c := min(sizeClass(room), len(s.stacks)-1); c >= 0; c-- {
+		if stack := s.stacks[c]; len(stack) > 0 && stack[len(stack)-1].len <= room {
+			return s.pop(c), true
+		}
+	}
+	return 0, false
+}
+
+func (s *sizeClasses) popSmallest() int {
+	return s.pop(slices.IndexFunc(s.stacks, func(stack []sized) bool { return len(stack) > 0 }))
+}
+
+func (s *sizeClasses) pop(c int) int {
+	top := len(s.stacks[c]) - 1
+	tensor := s.stacks[c][top].tensor
+	s.stacks[c] = s.stacks[c][:top]
+	return tensor
+}
+
+// Buckets returns the buckets, in the order in which they are reduced. The
+// caller must not change them.
+func (l *Layout) Buckets() []Bucket { return l.buckets }
+
+// Shards returns among how many ranks one copy of the state is divided: 1 with
+// ShardNone, the world with ShardFull.
+func (l *Layout) Shards() int { return l.shards }
+
+// BucketBytes returns Config.BucketBytes, or the default that was chosen.
+func (l *Layout) BucketBytes() int { return l.bucketBytes }
+
+// Scalars returns how many fp64 numbers a step sums over the ranks in its two
+// small collectives: with the gradient's norm, and for LAMB's tensors that are
+// cut between ranks.
+func (l *Layout) Scalars() (totals, norms int) { return l.totals, 2 * len(l.shared) }
+
+// Owned returns the elements of tensor i that a rank updates: n from first on.
+func (l *Layout) Owned(i, rank int) (first, n int) {
+	p := l.places[i]
+	if p.len == 0 {
+		return 0, 0
+	}
+	lo, hi := l.slice(p.bucket, rank)
+	return p.within(lo, hi)
+}
+
+// Memory returns what each rank needs, if steps have several micro-batches or
+// if they do not.
+func (l *Layout) Memory(accumulate bool) Memory {
+	var m Memory
+	for b, bucket := range l.buckets {
+		slice := bucket.Len / l.shards
+		m.Weights += bucket.Len * bucket.Type.Size()
+		m.State += 4 * slice * l.moments[b]
+		if bucket.Type.Half() {
+			m.State += 4 * slice
+		}
+		switch {
+		case bucket.Sparse:
+			m.Grads += 4 * slice
+		case accumulate || bucket.Wire != bucket.Type:
+			m.Grads += bucket.Len * (bucket.Type.Size() + 4)
+		default:
+			m.Grads += bucket.Len * bucket.Type.Size()
+		}
+	}
+	return m
+}
+
+// slice returns the elements of a bucket that a rank owns.
+func (l *Layout) slice(b, rank int) (lo, hi int) {
+	n := l.buckets[b].Len / l.shards
+	lo = rank % l.shards * n
+	return lo, lo + n
+}
+
+// share returns the part of a rank's slice that it alone speaks for, where other
+// ranks hold replicas. The shares of all ranks cover a bucket once.
+func (l *Layout) share(b, rank int) (lo, hi int) {
+	lo, hi = l.slice(b, rank)
+	n := roundUp((hi-lo-1)/(l.world/l.shards)+1, l.alignBytes/l.buckets[b].Type.Size())
+	lo = min(lo+rank/l.shards*n, hi)
+	return lo, min(lo+n, hi)
+}
+
+// owners returns the first and last slice that hold a part of a tensor.
+func (l *Layout) owners(i int) (first, last int) {
+	p := l.places[i]
+	if p.len == 0 {
+		return 0, 0
+	}
+	n := l.buckets[p.bucket].Len / l.shards
+	return p.offset / n, (p.offset + p.len - 1) / n
+}
+
+// within returns the tensor's elements that lie in [lo, hi) of its bucket.
+func (p place) within(lo, hi int) (first, n int) {
+	lo, hi = max(lo, p.offset), min(hi, p.offset+p.len)
+	if lo >= hi {
+		return 0, 0
+	}
+	return lo - p.offset, hi - lo
+}
