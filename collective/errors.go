@@ -1,0 +1,96 @@
+package collective
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+var (
+	// ErrInvalid marks a call that was refused for its lengths, types or ranks.
+	// Nothing was sent, and the group is still sound.
+	ErrInvalid = errors.New("invalid")
+	// ErrClosed marks a call on a Comm that has been closed.
+	ErrClosed = errors.New("the group is closed")
+)
+
+// PeerError says that the group failed because of another rank. A rank that
+// gets one is a victim. Failures are passed on with their first cause, so Rank
+// is where the trouble began and not merely a rank that left because of it.
+type PeerError struct {
+	Rank   int    `json:"rank"` // in the outermost group, also when a subgroup failed
+	Reason string `json:"reason"`
+	// Lost is set if the rank vanished without a word, as when it is killed.
+	// Otherwise it gave up, and its own error says why.
+	Lost bool `json:"lost,omitempty"`
+}
+
+func (e *PeerError) Error() string { return fmt.Sprintf("rank %d %s", e.Rank, e.Reason) }
+
+// MismatchError says that ranks made different calls where they had to agree.
+type MismatchError struct {
+	// Calls holds each rank's call, by its rank in the outermost group. A rank
+	// that had not got as far is absent.
+	Calls map[int]Call `json:"calls"`
+}
+
+func (e *MismatchError) Error() string {
+	var parts []string
+	for _, side := range e.sides() {
+		parts = append(parts, fmt.Sprintf("%s called %v", rankList(side), e.Calls[side[0]]))
+	}
+	return "ranks made different calls: " + strings.Join(parts, "; ")
+}
+
+// Odd returns the rank most likely at fault: the last of those whose call the
+// fewest ranks made.
+func (e *MismatchError) Odd() int {
+	var odd []int
+	for _, side := range e.sides() {
+		if odd == nil || len(side) <= len(odd) {
+			odd = side
+		}
+	}
+	if odd == nil {
+		return -1
+	}
+	return odd[len(odd)-1]
+}
+
+// sides groups the ranks by their call, in the order of their lowest ranks.
+func (e *MismatchError) sides() [][]int {
+	var sides [][]int
+	index := map[Call]int{}
+	for _, rank := range slices.Sorted(maps.Keys(e.Calls)) {
+		i, known := index[e.Calls[rank]]
+		if !known {
+			i = len(sides)
+			index[e.Calls[rank]] = i
+			sides = append(sides, nil)
+		}
+		sides[i] = append(sides[i], rank)
+	}
+	return sides
+}
+
+// rankList writes sorted ranks as "rank 3" or "ranks 0-2, 5".
+func rankList(ranks []int) string {
+	if len(ranks) == 1 {
+		return fmt.Sprintf("rank %d", ranks[0])
+	}
+	var runs []string
+	for len(ranks) > 0 {
+		n := 1
+		for n < len(ranks) && ranks[n] == ranks[0]+n {
+			n++
+		}
+		run := fmt.Sprint(ranks[0])
+		if n > 1 {
+			run += fmt.Sprintf("-%d", ranks[n-1])
+		}
+		runs, ranks = append(runs, run), ranks[n:]
+	}
+	return "ranks " + strings.Join(runs, ", ")
+}
