@@ -1,0 +1,144 @@
+package checkpoint
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/drover-ml/drover/device"
+)
+
+// Reader reads one checkpoint from this host's disk, with one block of memory.
+// It is for one goroutine at a time.
+type Reader struct {
+	*Manifest
+	// Path is the checkpoint's folder.
+	Path string
+
+	file     *os.File
+	fileAt   int
+	cached   []byte // empty unless it holds cachedAt
+	cachedAt block
+	spans    []span
+}
+
+// Open returns the checkpoint of a step. Damage inside a file shows when it is read.
+func Open(out string, step int) (*Reader, error) {
+	f := folderOf(out)
+	m, _, err := f.readManifest(step)
+	if err != nil {
+		return nil, err
+	}
+	return &Reader{Manifest: m, Path: f.at(step)}, nil
+}
+
+// Newest returns the newest checkpoint whose weights are sound, and warns of
+// each later one that is not.
+func Newest(out string, warn func(string)) (*Reader, error) {
+	var r *Reader
+	found, err := folderOf(out).firstSound(0, warn, func(step int) (err error) {
+		if r, err = Open(out, step); err != nil {
+			return err
+		}
+		if err = r.verifyWeights(); err != nil {
+			r.Close()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if !found {
+		return nil, Refusal{fmt.Errorf("%s holds no checkpoint; name the out folder of a job that has written one", folderOf(out))}
+	}
+	return r, nil
+}
+
+// Check reports whether a job could carry on from what out holds, as far as
+// manifests and the lengths of files tell. It changes nothing. from is a step
+// to go back to, or 0.
+func Check(out string, job Identity, from int) error {
+	f := folderOf(out)
+	_, err := f.firstSound(from, func(string) {}, func(step int) error {
+		m, _, err := f.readManifest(step)
+		if err != nil {
+			return err
+		}
+		if _, err := m.match(job); err != nil {
+			return f.refuse(step, err)
+		}
+		return nil
+	})
+	return err
+}
+
+// Read fills dst with the elements of a tensor's slot from first on. A slot
+// that was not stored reads as zeros.
+func (r *Reader) Read(tensor int, slot string, first int, dst []float32) error {
+	if tensor < 0 || tensor >= len(r.Tensors) || first < 0 || len(dst) > r.Tensors[tensor].Len()-first {
+		return fmt.Errorf("%s has no elements %d to %d of tensor %d", r.Path, first, first+len(dst), tensor)
+	}
+	if r.spans = r.locate(r.spans[:0], 0, tensor, slot, first, len(dst)); len(r.spans) == 0 {
+		clear(dst)
+	}
+	raw := device.Elements[byte](device.Of(dst))
+	for _, s := range r.spans {
+		data, err := r.block(s.block)
+		if err != nil {
+			return fmt.Errorf("the checkpoint %s: %w", r.Path, err)
+		}
+		copy(raw[s.at:], data[s.offset:s.offset+s.bytes])
+	}
+	return nil
+}
+
+func (r *Reader) verifyWeights() error {
+	var spans []span
+	for i, t := range r.Tensors {
+		spans = r.locate(spans, 0, i, Weight, 0, t.Len())
+	}
+	for _, b := range blocksOf(spans) {
+		if _, err := r.block(b); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// block returns a verified block, which is valid until the next call.
+func (r *Reader) block(b block) ([]byte, error) {
+	if len(r.cached) > 0 && r.cachedAt == b {
+		return r.cached, nil
+	}
+	if r.cached == nil {
+		r.cached = make([]byte, r.BlockBytes)
+	}
+	r.cached = r.cached[:0]
+	if r.file == nil || r.fileAt != b.file {
+		r.Close()
+		file, err := os.Open(filepath.Join(r.Path, r.Manifest.file(b.file).Name))
+		if err != nil {
+			return nil, damagedIfGone(err)
+		}
+		r.file, r.fileAt = file, b.file
+	}
+	data := r.cached[:r.size(b)]
+	if _, err := r.file.ReadAt(data, int64(b.index)*int64(r.BlockBytes)); err != nil {
+		return nil, damagedIfGone(fmt.Errorf("%s: %w", r.file.Name(), err))
+	}
+	if err := r.verify(b, data); err != nil {
+		return nil, err
+	}
+	r.cached, r.cachedAt = data, b
+	return data, nil
+}
+
+// Close releases the file that was last read.
+func (r *Reader) Close() error {
+	if r.file == nil {
+		return nil
+	}
+	file := r.file
+	r.file = nil
+	return file.Close()
+}
