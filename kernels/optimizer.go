@@ -118,6 +118,9 @@ type Group struct {
 	Momentum, Dampening float64 // SGD
 	// Nesterov and DecayAfterMomentum are SGD's, and are 0 or 1.
 	Nesterov, DecayAfterMomentum int32
+	// Missed is how many applied steps the group has sat out, which its bias
+	// correction and SGD's first step do not count. Idle is 1 to sit this one out.
+	Missed, Idle int64
 }
 
 // State is what a step remembers and reports. It stays on the device, so that

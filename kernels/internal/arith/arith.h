@@ -4,6 +4,7 @@
 
 #ifdef __CUDACC_RTC__
 #define DROVER_FN static __device__ __forceinline__
+typedef float drover_real;
 // The approximate instructions are good to 2 ulp, and leave the kernels bound by memory.
 DROVER_FN float drover_sqrt(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
@@ -13,8 +14,16 @@ DROVER_FN float drover_div(float a, float b) { return __fdividef(a, b); }
 #else
 #include <math.h>
 #define DROVER_FN static inline __attribute__((always_inline))
+// cgo forbids the flag that lets a compiler vectorise sqrtf. So a C kernel may ask
+// for the optimizers' arithmetic on whole vectors, and then defines drover_sqrt.
+#ifdef DROVER_REAL_LANES
+typedef float drover_real __attribute__((vector_size(4 * DROVER_REAL_LANES)));
+DROVER_FN drover_real drover_sqrt(drover_real x);
+#else
+typedef float drover_real;
 DROVER_FN float drover_sqrt(float x) { return __builtin_sqrtf(x); }
-DROVER_FN float drover_div(float a, float b) { return a / b; }
+#endif
+DROVER_FN drover_real drover_div(drover_real a, drover_real b) { return a / b; }
 #endif
 
 enum { DROVER_F32, DROVER_BF16, DROVER_F16 };            // device.DType
@@ -32,6 +41,7 @@ typedef struct {
 typedef struct {
   double lr, weight_decay, beta1, beta2, eps, momentum, dampening;
   int nesterov, decay_after_momentum;
+  long long missed, idle;
 } drover_group;
 
 typedef struct {
@@ -88,11 +98,16 @@ DROVER_FN double drover_begin(drover_state *s, const drover_policy *p, double su
 // drover_coefficients readies a group for the step that drover_begin has let through.
 DROVER_FN drover_coef drover_coefficients(int rule, const drover_group *g, const drover_state *s, double grad) {
   drover_coef c = {0};
+  if (g->idle) {
+    c.keep1 = c.keep2 = c.eps = 1;  // with the rest 0, every rule leaves everything as it is
+    return c;
+  }
+  long long step = s->applied - g->missed;
   c.grad = (float)grad;
   c.lr = (float)(g->lr * s->rate);
   c.weight_decay = (float)g->weight_decay;
   if (rule == DROVER_SGD) {
-    int fresh = s->applied == 1 || g->momentum == 0;  // the buffer is just the gradient
+    int fresh = step == 1 || g->momentum == 0;  // the buffer is just the gradient
     int ahead = g->nesterov && g->momentum != 0;
     c.keep1 = fresh ? 0 : (float)g->momentum;
     c.take1 = fresh ? 1 : (float)(1 - g->dampening);
@@ -106,21 +121,21 @@ DROVER_FN drover_coef drover_coefficients(int rule, const drover_group *g, const
   c.take1 = (float)(1 - g->beta1);
   c.keep2 = (float)g->beta2;
   c.take2 = (float)(1 - g->beta2);
-  c.unbias1 = (float)(1 / (1 - pow(g->beta1, (double)s->applied)));
-  c.unbias2 = (float)(1 / (1 - pow(g->beta2, (double)s->applied)));
+  c.unbias1 = (float)(1 / (1 - pow(g->beta1, (double)step)));
+  c.unbias2 = (float)(1 / (1 - pow(g->beta2, (double)step)));
   c.eps = (float)g->eps;
   return c;
 }
 
 // drover_moments takes a raw gradient into the moments of LAMB or AdamW.
-DROVER_FN void drover_moments(const drover_coef *c, float g, float *m, float *v) {
+DROVER_FN void drover_moments(const drover_coef *c, drover_real g, drover_real *m, drover_real *v) {
   g *= c->grad;
   *m = c->keep1 * *m + c->take1 * g;
   *v = c->keep2 * *v + c->take2 * g * g;
 }
 
 // drover_direction returns u. AdamW moves w by −lr·u, and LAMB by −lr·ratio·u.
-DROVER_FN float drover_direction(const drover_coef *c, float w, float m, float v) {
+DROVER_FN drover_real drover_direction(const drover_coef *c, drover_real w, drover_real m, drover_real v) {
   return drover_div(m * c->unbias1, drover_sqrt(v * c->unbias2) + c->eps) + c->weight_decay * w;
 }
 
@@ -128,7 +143,7 @@ DROVER_FN float drover_direction(const drover_coef *c, float w, float m, float v
 DROVER_FN float drover_trust(double ww, double uu) { return ww > 0 && uu > 0 ? (float)sqrt(ww / uu) : 1.0f; }
 
 // drover_sgd returns the new weight. Without a momentum buffer, pass one that holds 0.
-DROVER_FN float drover_sgd(const drover_coef *c, float g, float w, float *buffer) {
+DROVER_FN drover_real drover_sgd(const drover_coef *c, drover_real g, drover_real w, drover_real *buffer) {
   g = g * c->grad + c->decay_before * w;
   *buffer = c->keep1 * *buffer + c->take1 * g;
   return w - c->lr * (c->from_grad * g + c->from_buffer * *buffer + c->decay_after * w);

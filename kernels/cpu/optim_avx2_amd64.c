@@ -1,0 +1,5 @@
+#define DROVER_AVX2
+#define DROVER_REAL_LANES LANES
+#include "simd.h"
+#include "optim_kernels.h"
+DROVER_END_ISA
