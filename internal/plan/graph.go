@@ -195,6 +195,11 @@ func (g *Graph) AllGather(x *Node, dim int, groups Groups) *Node {
 // Output marks nodes whose tensors the caller reads once the graph has run.
 func (g *Graph) Output(nodes ...*Node) { g.Outputs = append(g.Outputs, nodes...) }
 
+// Inputs returns the inputs, in order.
+func (g *Graph) Inputs() []*Node {
+	return slices.DeleteFunc(slices.Clone(g.Nodes), func(n *Node) bool { return n.Op != Input })
+}
+
 // users returns the nodes that read each node, once for each operand, with a
 // nil for each time that it is an output.
 func (g *Graph) users() map[*Node][]*Node {

@@ -18,8 +18,10 @@ type Step struct {
 	// Totals is the number of fp64 that are summed over the whole world before
 	// the update: the gradient's squares, and what rides with them.
 	Totals int
-	// Norms is the number of fp64 that are summed inside each group during the
-	// update: the partial norms of the tensors that straddle ranks.
+	// Norms is the number of fp64 that are summed during the update: the partial
+	// norms of the tensors that straddle ranks. They too go over the whole world.
+	// A ratio of norms does not mind the replicas, whereas separate groups might
+	// add in different orders, and so drift apart.
 	Norms int
 }
 
@@ -27,6 +29,9 @@ type Step struct {
 type Bucket struct {
 	Len          int          // elements, padding included; a multiple of Shards
 	Grad, Weight device.DType // as they travel
+	// Sparse marks a bucket whose gradient travels as rows, outside the graph.
+	// Its weights are gathered like any others.
+	Sparse bool
 }
 
 // The parts of a step's graph, in the order that a step runs them. Weights are
@@ -72,13 +77,17 @@ func (s Step) Graph() (*Graph, error) {
 		// The sum over the world is written in two stages, so that only a shard
 		// crosses between groups, where the links are slow.
 		x := g.Input(fmt.Sprintf("grads %d", i), b.Grad, b.Len)
-		grads[i] = sum(mine(sum(x, inside)), across)
+		if b.Sparse {
+			grads[i] = mine(x)
+		} else {
+			grads[i] = sum(mine(sum(x, inside)), across)
+		}
 		g.NextPart()
 	}
 	totals := sum(g.Input("totals", device.Float64, s.Totals), all)
 	g.NextPart()
-	norms := sum(g.Input("norms", device.Float64, s.Norms), inside)
-	g.Output(totals)
+	norms := sum(g.Input("norms", device.Float64, s.Norms), all)
+	g.Output(totals, norms)
 	for i := len(s.Buckets) - 1; i >= 0; i-- {
 		g.NextPart()
 		x := g.Input(fmt.Sprintf("weights %d", i), s.Buckets[i].Weight, s.Buckets[i].Len)

@@ -1,0 +1,79 @@
+package plan
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/device"
+)
+
+// Runner runs a Step's rewritten graph for an optimizer.
+//
+// Each method puts one part on the given stream, in place on the given buffer,
+// and does nothing if that part is empty. None waits for the device or
+// allocates. A part may be skipped or repeated if every rank does so.
+type Runner struct {
+	step   Step
+	x      *Executor
+	inputs []*Node // by part
+}
+
+// NewRunner must be called by every rank of comm, with the same step. comm may
+// be nil for a world of one.
+func NewRunner(ctx context.Context, dev device.Device, comm *collective.Comm, step Step) (*Runner, error) {
+	plain, err := step.Graph()
+	if err != nil {
+		return nil, err
+	}
+	g := Rewrite(plain)
+	x, err := NewExecutor(ctx, dev, comm, g)
+	if err != nil {
+		return nil, err
+	}
+	return &Runner{step: step, x: x, inputs: g.Inputs()}, nil
+}
+
+// Reduce sums a whole bucket of gradients over all the ranks. The sum is left in
+// this rank's slice, and the rest of the bucket is undefined.
+func (r *Runner) Reduce(ctx context.Context, s device.Stream, bucket int, grads device.Buffer) error {
+	if err := r.check(bucket); err != nil {
+		return err
+	}
+	return r.run(ctx, s, r.step.reducePart(bucket), grads)
+}
+
+// SumTotals sums the step's Totals over all the ranks.
+func (r *Runner) SumTotals(ctx context.Context, s device.Stream, totals device.Buffer) error {
+	return r.run(ctx, s, r.step.totalsPart(), totals)
+}
+
+// SumNorms sums the step's Norms over all the ranks.
+func (r *Runner) SumNorms(ctx context.Context, s device.Stream, norms device.Buffer) error {
+	return r.run(ctx, s, r.step.normsPart(), norms)
+}
+
+// Gather fills a whole bucket of weights from the slices that its owners hold.
+func (r *Runner) Gather(ctx context.Context, s device.Stream, bucket int, weights device.Buffer) error {
+	if err := r.check(bucket); err != nil {
+		return err
+	}
+	return r.run(ctx, s, r.step.gatherPart(bucket), weights)
+}
+
+// Close releases the subgroups. The parts on streams must have ended.
+func (r *Runner) Close() error { return r.x.Close() }
+
+func (r *Runner) check(bucket int) error {
+	if bucket < 0 || bucket >= len(r.step.Buckets) {
+		return fmt.Errorf("plan: there is no bucket %d among %d", bucket, len(r.step.Buckets))
+	}
+	return nil
+}
+
+func (r *Runner) run(ctx context.Context, s device.Stream, part int, b device.Buffer) error {
+	if err := r.x.Bind(r.inputs[part], b); err != nil {
+		return err
+	}
+	return r.x.Run(ctx, s, part)
+}
