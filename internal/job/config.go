@@ -30,14 +30,14 @@ type Config struct {
 	Eval       Eval       `json:"eval"`
 	Checkpoint Checkpoint `json:"checkpoint"`
 
-	// Sections holds the sections of a user's trainer; see Options.Sections.
-	Sections map[string]json.RawMessage `json:"sections,omitempty"`
+	// Sections holds the sections of a user's trainer; see Options.Custom.
+	Sections map[string]json.RawMessage `json:"sections,omitempty" job:"-"`
 
 	// Warnings are for the user, about what Load accepted but ignored.
 	Warnings []string `json:"-"`
 
-	places map[string]place // where each key was set, for Errorf
-	file   string
+	origin origin
+	read   []string // the names given to Section
 }
 
 // Model is the built-in GPT.
@@ -116,8 +116,8 @@ type Checkpoint struct {
 
 // Interval is a number of steps or a time. At most one is set; neither is never.
 type Interval struct {
-	Steps int           `json:"steps,omitempty"`
-	Time  time.Duration `json:"time,omitempty"`
+	Steps int
+	Time  time.Duration
 }
 
 // Default returns the job of an empty file, before its paths are made absolute.
@@ -133,11 +133,4 @@ func Default() *Config {
 		Eval:       Eval{Every: 250},
 		Checkpoint: Checkpoint{Every: Interval{Steps: 500}, Keep: 2},
 	}
-}
-
-// place is where a key was set: a line of the file, or an override.
-type place struct {
-	line     int
-	override string
-	value    string
 }

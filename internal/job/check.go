@@ -1,0 +1,193 @@
+package job
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Upper bounds, far above real use, under which no product of sizes overflows.
+const (
+	maxSteps   = math.MaxInt32
+	maxRanks   = 1 << 20
+	maxLayers  = 1 << 12
+	maxWidth   = 1 << 18
+	maxContext = 1 << 24
+	maxVocab   = 1 << 24
+	maxBatch   = 1 << 24
+	maxAlign   = 1 << 20
+	maxGroups  = 1 << 10
+)
+
+func (c *Config) checkJob() error {
+	if strings.EqualFold(c.Device, "gpu") {
+		c.Device = "cuda"
+	}
+	if short, ok := map[string]string{"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}[strings.ToLower(c.Precision)]; ok {
+		c.Precision = short
+	}
+	err := cmp.Or(
+		c.checkOut(),
+		c.oneOf("device", &c.Device, "auto", "cpu", "cuda"),
+		c.oneOf("precision", &c.Precision, "auto", "fp32", "bf16", "fp16"),
+		within(c, "steps", c.Steps, 1, maxSteps),
+		c.oneOf("sharding", &c.Sharding, "full", "none", "hybrid"),
+		within(c, "shard_group", c.ShardGroup, 0, maxRanks),
+		within(c, "data.batch", c.Data.Batch, 1, maxBatch),
+		within(c, "data.micro_batch", c.Data.MicroBatch, 0, maxBatch),
+		c.checkOptimizer(),
+		within(c, "schedule.warmup", c.Schedule.Warmup, 0, maxSteps),
+		c.oneOf("schedule.decay", &c.Schedule.Decay, "cosine", "linear", "constant"),
+		within(c, "schedule.final", c.Schedule.Final, 0, 1),
+		within(c, "schedule.steps", c.Schedule.Steps, 0, maxSteps),
+		within(c, "eval.every", c.Eval.Every, 0, maxSteps),
+		within(c, "eval.windows", c.Eval.Windows, 0, maxSteps),
+		within(c, "checkpoint.keep", c.Checkpoint.Keep, 1, maxSteps),
+		within(c, "checkpoint.keep_every", c.Checkpoint.KeepEvery, 0, maxSteps),
+	)
+	if c.ShardGroup != 0 && c.Sharding != "hybrid" {
+		c.warnf("shard_group", "ignored, since sharding is %s and not hybrid", c.Sharding)
+		c.ShardGroup = 0
+	}
+	return err
+}
+
+func (c *Config) checkOptimizer() error {
+	o, defaults := &c.Optimizer, Default().Optimizer
+	if err := c.oneOf("optimizer.name", &o.Name, "lamb", "adamw", "sgd"); err != nil {
+		return err
+	}
+	var foreign []string
+	if o.Name != "lamb" {
+		o.AlwaysAdapt = false
+		foreign = append(foreign, "always_adapt")
+	}
+	if o.Name == "sgd" {
+		o.Betas, o.Eps = defaults.Betas, defaults.Eps
+		foreign = append(foreign, "betas", "eps")
+	} else {
+		o.Momentum, o.Dampening, o.Nesterov, o.DecayAfterMomentum = 0, 0, false, false
+		foreign = append(foreign, "momentum", "dampening", "nesterov", "decay_after_momentum")
+	}
+	for _, key := range foreign {
+		if c.isSet("optimizer." + key) {
+			c.warnf("optimizer."+key, "ignored, since %s does not use it", o.Name)
+		}
+	}
+
+	// Kernels take these as fp32, so they must hold there too.
+	const most = math.MaxFloat32
+	errs := []error{
+		within(c, "optimizer.lr", o.LR, 0, most),
+		c.require("optimizer.betas", min(o.Betas[0], o.Betas[1]) >= 0 && float32(max(o.Betas[0], o.Betas[1])) < 1,
+			"each must be at least 0 and less than 1, and they are %v and %v", o.Betas[0], o.Betas[1]),
+		c.require("optimizer.eps", o.Eps <= most && float32(o.Eps) > 0, "want a number above 0 that fp32 can hold"),
+		within(c, "optimizer.weight_decay", o.WeightDecay, 0, most),
+		within(c, "optimizer.clip", o.Clip, 0, most),
+		within(c, "optimizer.momentum", o.Momentum, 0, 1),
+		within(c, "optimizer.dampening", o.Dampening, 0, 1),
+		c.require("optimizer.nesterov", !o.Nesterov || (o.Momentum > 0 && o.Dampening == 0), "it needs a momentum above 0 and no dampening"),
+		c.require("optimizer.align", o.Align >= 4 && o.Align <= maxAlign && o.Align&(o.Align-1) == 0, "want a power of two from 4 to %d, in bytes", maxAlign),
+		within(c, "optimizer.bucket_mb", o.BucketMB, 0, 1<<20),
+		c.require("optimizer.groups", len(o.Groups) <= maxGroups, "want at most %d groups", maxGroups),
+	}
+	for i, g := range o.Groups {
+		key := fmt.Sprintf("optimizer.groups.%d", i)
+		if !c.isSet(key) { // one group, written without a list
+			key = "optimizer.groups"
+		}
+		errs = append(errs,
+			c.require(key, len(g.Match) > 0 && !slices.Contains(g.Match, ""), "a group needs match: a pattern for tensor names, or a list of them"),
+			c.require(key, g.LR != nil || g.WeightDecay != nil, "a group needs its own lr or weight_decay"))
+		if g.LR != nil {
+			errs = append(errs, within(c, key+".lr", *g.LR, 0, most))
+		}
+		if g.WeightDecay != nil {
+			errs = append(errs, within(c, key+".weight_decay", *g.WeightDecay, 0, most))
+		}
+	}
+	return cmp.Or(errs...)
+}
+
+func (c *Config) checkModel(m *Model) (err error) {
+	if m.InitFrom != "" {
+		m.InitFrom, err = c.inputPath("model.init_from", m.InitFrom)
+	}
+	if err = cmp.Or(
+		within(c, "model.layers", m.Layers, 1, maxLayers),
+		within(c, "model.width", m.Width, 1, maxWidth),
+		within(c, "model.heads", m.Heads, 1, maxWidth),
+		within(c, "model.context", m.Context, 1, maxContext),
+		within(c, "model.vocab", m.Vocab, 1, maxVocab),
+		err,
+	); err != nil {
+		return err
+	}
+	return c.require(c.lastSet("model.width", "model.heads"), m.Width%m.Heads == 0,
+		"model.width (%d) must be divisible by model.heads (%d)", m.Width, m.Heads)
+}
+
+func (c *Config) checkData(d *Data) error {
+	if len(d.Val) > 0 {
+		switch c.lastSet("data.val", "data.val_fraction") {
+		case "data.val_fraction":
+			d.Val = nil
+		case "data.val":
+			if c.isSet("data.val_fraction") && d.ValFraction != 0 && c.origin.Places["data.val"].Override == "" {
+				c.warnf("data.val_fraction", "ignored, since data.val names the validation data")
+			}
+			d.ValFraction = 0
+		}
+	}
+	errs := []error{
+		c.require("data.train", len(d.Train) > 0, "it is required: a file, a folder, a glob or a list of them"),
+		c.inputPaths("data.train", d.Train),
+		c.inputPaths("data.val", d.Val),
+		c.oneOf("data.format", &d.Format, "auto", "bytes", "tokens"),
+		c.require("data.val_fraction", d.ValFraction >= 0 && d.ValFraction < 1, "want a share of the data, at least 0 and less than 1"),
+	}
+	for _, pattern := range d.Include {
+		_, err := filepath.Match(pattern, "")
+		errs = append(errs, c.require("data.include", err == nil && pattern != "" && !strings.Contains(pattern, "/"),
+			"%q is not a pattern for the name of a file, such as \"*.txt\"", pattern))
+	}
+	return cmp.Or(errs...)
+}
+
+// lastSet picks, of two keys that bear on each other, the one that has the last
+// word: an override before the file, and the file before a default. Ties go to a.
+func (c *Config) lastSet(a, b string) string {
+	overridden := func(key string) bool { return c.origin.Places[key].Override != "" }
+	if (overridden(b) && !overridden(a)) || (c.isSet(b) && !c.isSet(a)) {
+		return b
+	}
+	return a
+}
+
+func (c *Config) require(key string, ok bool, format string, args ...any) error {
+	if ok {
+		return nil
+	}
+	return c.Errorf(key, format, args...)
+}
+
+func within[T int | float64](c *Config, key string, value, least, most T) error {
+	text := func(x T) string { return strconv.FormatFloat(float64(x), 'g', 10, 64) }
+	return cmp.Or(c.require(key, value >= least, "want at least %s", text(least)), c.require(key, value <= most, "want at most %s", text(most)))
+}
+
+// oneOf checks a name, and puts it in lower case.
+func (c *Config) oneOf(key string, value *string, choices ...string) error {
+	*value = strings.ToLower(strings.TrimSpace(*value))
+	if slices.Contains(choices, *value) {
+		return nil
+	}
+	if best, near := nearest(*value, choices); near {
+		return c.Errorf(key, "want one of %s; did you mean %s?", strings.Join(choices, ", "), best)
+	}
+	return c.Errorf(key, "want one of %s", strings.Join(choices, ", "))
+}

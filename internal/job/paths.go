@@ -1,0 +1,116 @@
+package job
+
+import (
+	"fmt"
+	"os"
+	"os/user"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/unicode/norm"
+)
+
+func (c *Config) checkOut() error {
+	path, err := c.cleanPath("out", c.Out)
+	c.Out = absolute(c.origin.WorkDir, path)
+	return err
+}
+
+func (c *Config) inputPaths(key string, paths []string) (err error) {
+	for i := range paths {
+		itemKey := join(key, strconv.Itoa(i))
+		if !c.isSet(itemKey) {
+			itemKey = key
+		}
+		if paths[i], err = c.inputPath(itemKey, paths[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// inputPath makes the path of something to read absolute. A path in the file is
+// relative to the file. One in an override is first tried from the working
+// directory, since that is where the shell completed it.
+func (c *Config) inputPath(key, path string) (string, error) {
+	path, err := c.cleanPath(key, path)
+	if err != nil {
+		return "", err
+	}
+	byFile, foundByFile := find(c.origin.Dir, path)
+	if c.origin.Places[key].Override == "" {
+		return byFile, nil
+	}
+	byShell, foundByShell := find(c.origin.WorkDir, path)
+	if foundByFile && !foundByShell {
+		return byFile, nil
+	}
+	if foundByFile && byFile != byShell {
+		c.warnf(key, "using %s, not %s", byShell, byFile)
+	}
+	return byShell, nil
+}
+
+// find returns path from dir, in the spelling under which it exists: macOS and
+// Linux compose accents differently, and Windows writes \ for /.
+func find(dir, path string) (string, bool) {
+	for _, spelling := range []string{path, norm.NFC.String(path), norm.NFD.String(path), strings.ReplaceAll(path, `\`, "/")} {
+		full := absolute(dir, spelling)
+		if _, err := os.Lstat(full); err == nil {
+			return full, true
+		}
+	}
+	if strings.ContainsAny(path, "*?[") {
+		matches, _ := filepath.Glob(absolute(quoteGlob(dir), path))
+		return absolute(dir, path), len(matches) > 0
+	}
+	return absolute(dir, path), false
+}
+
+var quoteGlob = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace
+
+// cleanPath checks a path, and expands the ~ or ~user at its start.
+func (c *Config) cleanPath(key, path string) (string, error) {
+	switch {
+	case strings.TrimSpace(path) == "" && c.origin.Places[key].Value == "~":
+		return "", c.Errorf(key, "a bare ~ is YAML for no value; write ~/ for the home folder")
+	case strings.TrimSpace(path) == "":
+		return "", c.Errorf(key, "want a path")
+	case !utf8.ValidString(path) || strings.ContainsAny(path, "\x00\n"):
+		return "", c.Errorf(key, "a path must be one line of UTF-8; for several, write a list")
+	case strings.ContainsAny(string([]rune(path)[0]), "“”‘’„"):
+		return "", c.Errorf(key, "these are typographic quotes; use \" or '")
+	case strings.HasPrefix(path, "$") && !strings.HasPrefix(path, "${"):
+		return "", c.Errorf(key, "write a variable with braces, as in ${HOME}, or ./ before a name that begins with $")
+	case strings.Contains(path, "://"):
+		return "", c.Errorf(key, "want a path on this machine, not a URL; download or mount it first")
+	case !strings.HasPrefix(path, "~"):
+		return path, nil
+	}
+	name, rest, _ := strings.Cut(path[1:], "/")
+	home, err := homeFolder(name)
+	if err != nil {
+		return "", c.Errorf(key, "expand ~: %w", err)
+	}
+	return filepath.Join(home, rest), nil
+}
+
+func homeFolder(name string) (string, error) {
+	if name == "" {
+		return os.UserHomeDir()
+	}
+	u, err := user.Lookup(name)
+	if err != nil {
+		return "", fmt.Errorf("no user is named %s", shown(name))
+	}
+	return u.HomeDir, nil
+}
+
+func absolute(dir, path string) string {
+	if filepath.IsAbs(path) {
+		return filepath.Clean(path)
+	}
+	return filepath.Join(dir, path)
+}
