@@ -1,0 +1,11 @@
+// The model's kernels, compiled for AVX-512.
+#define DROVER_AVX512
+#include "simd.h"
+
+#include "arrays.h"
+#include "attention.h"
+#include "cross_entropy.h"
+#include "layer_norm.h"
+#include "matmul.h"
+
+DROVER_END_ISA

@@ -1,0 +1,10 @@
+// The model's kernels, compiled for any CPU.
+#include "simd.h"
+
+#include "arrays.h"
+#include "attention.h"
+#include "cross_entropy.h"
+#include "layer_norm.h"
+#include "matmul.h"
+
+DROVER_END_ISA
