@@ -215,6 +215,21 @@ func (f folder) setAside(step int) (string, error) {
 	return place, syncFolder(string(f))
 }
 
+// publish gives a finished checkpoint its name. Those from its step on are of a
+// run that was abandoned, and would otherwise be preferred to it.
+func (f folder) publish(partial string, step int, warn func(string)) error {
+	if err := syncFolder(partial); err != nil {
+		return err
+	}
+	if err := f.setAsideAfter(step-1, warn); err != nil {
+		return err
+	}
+	if err := os.Rename(partial, f.at(step)); err != nil {
+		return err
+	}
+	return syncFolder(string(f))
+}
+
 // prune deletes all but the newest keep checkpoints and those marked as kept.
 // It runs just after a commit, so the newest is known to be sound.
 func (f folder) prune(keep int) error {

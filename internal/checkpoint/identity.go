@@ -52,8 +52,8 @@ func (id *Identity) checkTensors() error {
 	return nil
 }
 
-// Changes describes, a line for each key, how two sets of settings differ.
-func Changes(was, now map[string]string) []string {
+// changes describes, a line for each key, how two sets of settings differ.
+func changes(was, now map[string]string) []string {
 	keys := slices.AppendSeq(slices.Collect(maps.Keys(was)), maps.Keys(now))
 	slices.Sort(keys)
 	var lines []string
@@ -68,7 +68,7 @@ func Changes(was, now map[string]string) []string {
 // match returns the index in m of each of the job's tensors. They are matched
 // by name, so a model may declare them in another order.
 func (m *Manifest) match(job Identity) ([]int, error) {
-	differences := Changes(m.Model, job.Model)
+	differences := changes(m.Model, job.Model)
 	if m.Rule != job.Rule {
 		differences = append(differences, fmt.Sprintf("optimizer.name was %s and is now %s", m.Rule, job.Rule))
 	}

@@ -87,9 +87,10 @@ type Run struct {
 	Samples int64 `json:"samples"`
 	// ScheduleSteps is where the schedule's decay ends.
 	ScheduleSteps int `json:"schedule_steps"`
-	// Settings are those whose change is announced on resuming.
-	Settings map[string]string `json:"settings"`
-	Choices  Choices           `json:"choices"`
+	// Config and Data, a fingerprint, are there so that a change is announced.
+	Config  json.RawMessage `json:"config,omitempty"`
+	Data    string          `json:"data,omitempty"`
+	Choices Choices         `json:"choices"`
 }
 
 // Choices is what decides a step's rounding without being in the config.

@@ -54,6 +54,15 @@ func Newest(out string, warn func(string)) (*Reader, error) {
 	return r, nil
 }
 
+// Latest returns the step of the newest checkpoint, sound or not, or 0 if none
+// can be listed.
+func Latest(out string) int {
+	if steps, _ := folderOf(out).steps(); len(steps) > 0 {
+		return steps[0]
+	}
+	return 0
+}
+
 // Check reports whether a job could carry on from what out holds, as far as
 // manifests and the lengths of files tell. It changes nothing. from is a step
 // to go back to, or 0.

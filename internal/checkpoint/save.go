@@ -1,0 +1,357 @@
+package checkpoint
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+)
+
+// Request is one checkpoint to save. Only rank 0's fields after Step count.
+type Request struct {
+	Step int
+	Run  *Run
+	// Own is the trainer's own state, which must not change until it is saved.
+	Own []byte
+	// Keep is how many checkpoints stay, beside those marked ForGood. 0 keeps all.
+	Keep    int
+	ForGood bool
+	// Clock is called in the background, just before the commit.
+	Clock func(context.Context) (Clock, error)
+	// Done, if set, is called in the background once the checkpoint is durable.
+	Done func(Saved)
+}
+
+// Saved describes a durable checkpoint.
+type Saved struct {
+	Step  int
+	Path  string // its folder, relative to Config.Out
+	Bytes int
+	Took  time.Duration
+	// Stall is the longest that it held up a rank: the time in Save, and that
+	// for which the next update waited for the snapshot.
+	Stall time.Duration
+}
+
+// Saver writes checkpoints in the background, one at a time. Its methods are
+// for the goroutine that trains.
+type Saver struct {
+	*Store
+	snapshot *snapshot
+	idle     chan struct{} // closed when no checkpoint is being written
+	failure  error         // set before idle closes
+}
+
+// NewSaver returns a Saver of this rank's share of the state. The shares of all
+// ranks must cover it exactly once.
+func (s *Store) NewSaver(share []Piece) (*Saver, error) {
+	if err := s.checkPieces(share); err != nil {
+		return nil, err
+	}
+	snap, err := newSnapshot(s.Device, arrange(share))
+	if err != nil {
+		return nil, err
+	}
+	idle := make(chan struct{})
+	close(idle)
+	return &Saver{Store: s, snapshot: snap, idle: idle}, nil
+}
+
+// Save begins a checkpoint of the state as the work now on the main stream will
+// leave it. It waits only if the last checkpoint is still being written. Call
+// Fence before queuing anything that changes the state. ctx must outlast the
+// writing.
+func (s *Saver) Save(ctx context.Context, r Request) error {
+	began := time.Now()
+	if len(r.Own) > MaxStateBytes {
+		return Refusal{fmt.Errorf("the trainer's own state has %d bytes, and the limit is %d", len(r.Own), MaxStateBytes)}
+	}
+	if err := s.Wait(); err != nil {
+		return err
+	}
+	if err := s.snapshot.take(); err != nil {
+		return err
+	}
+	idle, held := make(chan struct{}), time.Since(began)
+	s.idle = idle
+	go func() {
+		defer close(idle)
+		if err := s.write(ctx, r, began, held); err != nil {
+			s.failure = fmt.Errorf("the checkpoint of step %d was not written: %w", r.Step, err)
+		}
+	}()
+	return nil
+}
+
+// Fence holds the main stream back until the last snapshot has been copied out.
+func (s *Saver) Fence() { s.snapshot.fence() }
+
+// Wait returns once the last checkpoint is durable, has failed, or its context
+// has ended.
+func (s *Saver) Wait() error {
+	<-s.idle
+	return s.failure
+}
+
+// Err returns the failure of a checkpoint, without waiting.
+func (s *Saver) Err() error {
+	select {
+	case <-s.idle:
+		if s.failure != nil {
+			return s.failure
+		}
+		return s.snapshot.err()
+	default:
+		return nil
+	}
+}
+
+// Close waits for the writing to end, and frees the snapshot's memory.
+func (s *Saver) Close() error {
+	<-s.idle
+	return s.snapshot.close()
+}
+
+// vouch is a rank's word that its shard is sound and, unless it is remote, durable.
+type vouch struct {
+	Shard Shard
+	Slots []string // what the shard's ranges count in
+	Stall time.Duration
+}
+
+func (s *Saver) write(ctx context.Context, r Request, began time.Time, held time.Duration) error {
+	data, err := s.snapshot.bytes(ctx)
+	// The order matters. A Comm is marked as failed before its calls are
+	// released, so if it is sound now, none that the snapshot follows was cut
+	// short here. One may have been on another rank, and have sent us rubbish:
+	// that rank then never vouches, and nothing is committed.
+	if err == nil {
+		err = s.Sound()
+	}
+	if err != nil {
+		s.Comm.Abort(err)
+		return err
+	}
+
+	partial := s.folder.join(fmt.Sprintf("%s%s-%s", partialPrefix, stepName(r.Step), s.token))
+	if s.leads() {
+		defer os.RemoveAll(partial) // after a failure, which is often a full disk
+	}
+	mine := s.describe(data)
+	var failure error
+	var received []File
+	if s.isRemote() {
+		err = s.ship(ctx, data)
+	} else if failure = s.writeFile(ctx, partial, mine.Shard.Name, data); s.leads() {
+		received, failure, err = s.receiveShards(ctx, partial, failure)
+	}
+	if err == nil {
+		mine.Stall, err = s.snapshot.stall(ctx)
+		mine.Stall += held
+	}
+	if err != nil {
+		s.Comm.Abort(err)
+		return err
+	}
+
+	word, err := json.Marshal(mine)
+	if err != nil {
+		return err
+	}
+	words, failure, err := s.peers.collect(ctx, word, diskError(failure))
+	if err != nil {
+		return err
+	}
+	if !s.leads() {
+		if _, err := s.peers.announce(ctx, nil, nil); failure == nil {
+			return err
+		}
+		return failure
+	}
+	if failure == nil {
+		var saved Saved
+		if saved, failure = s.commit(ctx, r, partial, words, received); failure == nil && r.Done != nil {
+			saved.Took = time.Since(began)
+			r.Done(saved)
+		}
+	}
+	if failure != nil {
+		os.RemoveAll(partial) // before the others hear of it and the job ends
+	}
+	_, err = s.peers.announce(ctx, nil, diskError(failure))
+	return err
+}
+
+func shardName(rank int) string { return fmt.Sprintf("shard-%05d.bin", rank) }
+
+func (s *Saver) describe(data []byte) vouch {
+	pieces := s.snapshot.pieces
+	v := vouch{Shard: Shard{File: describeFile(shardName(s.Comm.Rank()), data)}, Slots: slotsOf(pieces)}
+	for _, p := range pieces {
+		v.Shard.Ranges = append(v.Shard.Ranges, [4]int{p.Tensor, slices.Index(v.Slots, p.Slot), p.First, p.Data.Len()})
+	}
+	return v
+}
+
+func describeFile(name string, data []byte) File {
+	f := File{Name: name}
+	for block := range slices.Chunk(data, blockBytes) {
+		f.add(block)
+	}
+	return f
+}
+
+func (f *File) add(block []byte) {
+	f.Bytes += len(block)
+	f.Checksums = append(f.Checksums, crc32.Checksum(block, castagnoli))
+}
+
+// writeFile makes a file durable in the folder of an unfinished checkpoint.
+func (s *Saver) writeFile(ctx context.Context, partial, name string, data []byte) error {
+	w := createFile(partial, name)
+	for block := range slices.Chunk(data, blockBytes) {
+		if ctx.Err() != nil {
+			return errors.Join(context.Cause(ctx), w.close())
+		}
+		w.write(block)
+		s.Progress()
+	}
+	return w.close()
+}
+
+// ship sends this rank's shard to rank 0, and ends it with an empty block.
+func (s *Saver) ship(ctx context.Context, data []byte) error {
+	for block := range slices.Chunk(data, blockBytes) {
+		if err := s.peers.send(ctx, 0, block, nil); err != nil {
+			return err
+		}
+		s.Progress()
+	}
+	return s.peers.send(ctx, 0, nil, nil)
+}
+
+// receiveShards writes what the remote ranks ship. After a failure of the disk
+// it goes on receiving, so that they get as far as hearing of it.
+func (s *Saver) receiveShards(ctx context.Context, partial string, earlier error) (files []File, failure, err error) {
+	failure = earlier
+	for _, rank := range s.remote {
+		f, w := File{Name: shardName(rank)}, &fileWriter{err: failure}
+		if failure == nil {
+			w = createFile(partial, f.Name)
+		}
+		for {
+			block, _, err := s.peers.receive(ctx, rank, blockBytes)
+			if err != nil {
+				return nil, w.close(), err
+			}
+			if len(block) == 0 {
+				break
+			}
+			f.add(block)
+			w.write(block)
+			s.Progress()
+		}
+		files, failure = append(files, f), w.close()
+	}
+	return files, failure, nil
+}
+
+// commit is rank 0's part, once every rank has vouched for its shard.
+func (s *Saver) commit(ctx context.Context, r Request, partial string, words [][]byte, received []File) (Saved, error) {
+	saved := Saved{Step: r.Step, Path: filepath.Join(Folder, stepName(r.Step)), Bytes: len(r.Own)}
+	m := &Manifest{Version: Version, Step: r.Step, Identity: s.Identity, Run: r.Run, BlockBytes: blockBytes, Slots: []string{Weight}}
+	for rank, word := range words {
+		var v vouch
+		if err := json.Unmarshal(word, &v); err != nil {
+			return saved, fmt.Errorf("rank %d's account of its shard: %w", rank, err)
+		}
+		if i := slices.Index(s.remote, rank); i >= 0 && !slices.Equal(received[i].Checksums, v.Shard.Checksums) {
+			return saved, fmt.Errorf("the shard of rank %d changed on its way to rank 0; check the network", rank)
+		}
+		for _, slot := range v.Slots {
+			if !slices.Contains(m.Slots, slot) {
+				m.Slots = append(m.Slots, slot)
+			}
+		}
+		for i := range v.Shard.Ranges {
+			slot := &v.Shard.Ranges[i][1]
+			*slot = slices.Index(m.Slots, v.Slots[*slot])
+		}
+		m.Shards = append(m.Shards, v.Shard)
+		saved.Bytes += v.Shard.Bytes
+		saved.Stall = max(saved.Stall, v.Stall)
+	}
+	var err error
+	if m.Clock, err = r.Clock(ctx); err != nil {
+		return saved, err
+	}
+	if len(r.Own) > 0 {
+		own := describeFile(stateName, r.Own)
+		m.State = &own
+		if err := s.writeFile(ctx, partial, stateName, r.Own); err != nil {
+			return saved, err
+		}
+	}
+	if r.ForGood {
+		if err := s.writeFile(ctx, partial, keepName, nil); err != nil {
+			return saved, err
+		}
+	}
+	manifest, err := m.encode()
+	if err != nil {
+		return saved, err
+	}
+	if err := s.writeFile(ctx, partial, manifestName, manifest); err != nil {
+		return saved, err
+	}
+	if err := s.folder.publish(partial, r.Step, s.Warn); err != nil {
+		return saved, err
+	}
+	// A step that was skipped may follow weights that have blown up. Its
+	// checkpoint must not push out those from before.
+	if m.Clock.SkippedRun == 0 {
+		if err := s.folder.prune(r.Keep); err != nil {
+			s.Warn(fmt.Sprintf("an old checkpoint was not deleted: %v", err))
+		}
+	}
+	return saved, nil
+}
+
+// fileWriter writes one file. Its first failure sticks, and close reports it.
+type fileWriter struct {
+	file *os.File
+	err  error
+}
+
+func createFile(partial, name string) *fileWriter {
+	w := &fileWriter{err: os.MkdirAll(partial, 0o777)}
+	if w.err == nil {
+		w.file, w.err = os.Create(filepath.Join(partial, name))
+	}
+	return w
+}
+
+func (w *fileWriter) write(data []byte) {
+	if w.err == nil {
+		_, w.err = w.file.Write(data)
+	}
+}
+
+func (w *fileWriter) close() error {
+	if w.file == nil {
+		return w.err
+	}
+	if w.err == nil {
+		w.err = w.file.Sync()
+	}
+	if err := w.file.Close(); w.err == nil {
+		w.err = err
+	}
+	return w.err
+}

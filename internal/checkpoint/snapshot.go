@@ -1,0 +1,151 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/drover-ml/drover/device"
+)
+
+// snapshot copies a rank's pieces to pinned memory, laid out as its shard file.
+//
+// The copy has a stream of its own. Forward and backward do not write the
+// state, so it runs beneath them, and only the next update has to wait for it.
+type snapshot struct {
+	dev    device.Device
+	pieces []Piece
+	stream device.Stream
+	// updated: the state is that of the step. copied: it is in staging.
+	// blocked and released enclose the main stream's wait for copied.
+	updated, copied, blocked, released device.Event
+
+	// Pinning takes about a second a gigabyte, so it is done in the background
+	// while the first steps run.
+	pinned     chan struct{}
+	staging    device.Buffer
+	pinFailure error
+
+	mu       sync.Mutex
+	unfenced bool // the main stream has not been told to wait for the last copy
+	waited   bool // it had to wait
+}
+
+func newSnapshot(dev device.Device, pieces []Piece) (*snapshot, error) {
+	s := &snapshot{dev: dev, pieces: pieces, pinned: make(chan struct{})}
+	var err error
+	if s.stream, err = dev.NewStream(); err != nil {
+		return nil, err
+	}
+	for _, e := range []*device.Event{&s.updated, &s.copied, &s.blocked, &s.released} {
+		if *e, err = dev.NewEvent(); err != nil {
+			return nil, err
+		}
+	}
+	n := 0
+	for _, p := range pieces {
+		n += p.Data.Len()
+	}
+	go func() {
+		defer close(s.pinned)
+		if s.staging, err = dev.AllocPinned(device.Float32, n); err != nil {
+			s.pinFailure = fmt.Errorf("set aside %d MiB of host memory for checkpoints: %w", n*elementBytes>>20, err)
+		}
+	}()
+	return s, nil
+}
+
+// err reports, without waiting, whether the staging memory could not be had.
+func (s *snapshot) err() error {
+	select {
+	case <-s.pinned:
+		return s.pinFailure
+	default:
+		return nil
+	}
+}
+
+// take queues the copy of the state as the work on the main stream leaves it.
+func (s *snapshot) take() error {
+	if <-s.pinned; s.pinFailure != nil {
+		return s.pinFailure
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.dev.Stream().Record(s.updated)
+	s.stream.Wait(s.updated)
+	at := 0
+	for _, p := range s.pieces {
+		s.stream.Copy(s.staging.Slice(at, at+p.Data.Len()), p.Data)
+		at += p.Data.Len()
+	}
+	s.stream.Record(s.copied)
+	s.unfenced, s.waited = true, false
+	return nil
+}
+
+func (s *snapshot) fence() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.unfenced {
+		return
+	}
+	s.unfenced = false
+	if done, _ := s.copied.Reached(); done {
+		return
+	}
+	main := s.dev.Stream()
+	main.Record(s.blocked)
+	main.Wait(s.copied)
+	main.Record(s.released)
+	s.waited = true
+}
+
+// bytes waits for the copy, and returns it.
+func (s *snapshot) bytes(ctx context.Context) ([]byte, error) {
+	if err := s.copied.Sync(ctx); err != nil {
+		return nil, err
+	}
+	return device.Elements[byte](s.staging), nil
+}
+
+// stall returns how long the main stream waited for a copy that has ended.
+func (s *snapshot) stall(ctx context.Context) (time.Duration, error) {
+	s.mu.Lock()
+	waited := s.waited
+	s.mu.Unlock()
+	if !waited {
+		return 0, nil
+	}
+	if err := s.released.Sync(ctx); err != nil {
+		return 0, err
+	}
+	return s.released.Since(s.blocked)
+}
+
+func (s *snapshot) close() error {
+	<-s.pinned
+	return errors.Join(s.dev.Free(s.staging, s.stream), s.updated.Close(), s.copied.Close(), s.blocked.Close(), s.released.Close(), s.stream.Close())
+}
+
+// arrange drops empty pieces and puts the rest in the order of a shard file:
+// slot by slot, so that whoever wants only the weights reads only them.
+func arrange(pieces []Piece) []Piece {
+	pieces = slices.DeleteFunc(slices.Clone(pieces), func(p Piece) bool { return p.Data.Len() == 0 })
+	slots := slotsOf(pieces)
+	slices.SortStableFunc(pieces, func(a, b Piece) int { return slices.Index(slots, a.Slot) - slices.Index(slots, b.Slot) })
+	return pieces
+}
+
+func slotsOf(pieces []Piece) []string {
+	slots := []string{Weight}
+	for _, p := range pieces {
+		if !slices.Contains(slots, p.Slot) {
+			slots = append(slots, p.Slot)
+		}
+	}
+	return slots
+}
