@@ -1,0 +1,109 @@
+// Package outlock keeps two jobs from writing to one folder.
+//
+// The lock is the kernel's, on a file in the folder, so it ends with its process
+// and is never stale. The launchers of one job share it.
+package outlock
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/drover-ml/drover/internal/exit"
+)
+
+const (
+	// FileName is the lock's file. It holds the job's tag and a line about its holder.
+	FileName = ".lock"
+
+	// The door's byte is held while a process reads or writes the file, and the
+	// room's for as long as it runs.
+	doorByte = 0
+	roomByte = 1
+
+	doorTimeout = 10 * time.Second
+	// roomTimeout allows for a launcher that has been killed and is still dying.
+	roomTimeout = 300 * time.Millisecond
+)
+
+// A Lock is a hold on a folder.
+type Lock struct {
+	file *os.File
+	// Warning is set if the file system has no locks, so that nothing is held.
+	Warning string
+}
+
+// Take makes the folder if need be and locks it for the job with the given tag,
+// which must have no newline. An empty tag shares with nobody.
+func Take(dir, tag string) (*Lock, error) {
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return nil, exit.Usagef("cannot use out: %w", err)
+	}
+	file, err := os.OpenFile(filepath.Join(dir, FileName), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, exit.Usagef("cannot use out: %w", err)
+	}
+	l := &Lock{file: file}
+	switch err := l.enter(dir, tag); {
+	case errors.Is(err, unix.ENOLCK), errors.Is(err, unix.ENOSYS), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EINVAL):
+		l.Warning = fmt.Sprintf("the file system of %s has no locks (%v), so nothing keeps a second job out of it", dir, err)
+	case err != nil:
+		l.Release()
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *Lock) enter(dir, tag string) error {
+	if err := l.await(doorByte, doorTimeout); err != nil {
+		return fmt.Errorf("lock %s: %w", l.file.Name(), err)
+	}
+	defer func() { _ = l.set(doorByte, unix.F_UNLCK) }() // Closing the file lets go of it too.
+	text, err := io.ReadAll(io.LimitReader(l.file, 1024))
+	if err != nil {
+		return err
+	}
+	theirs, holder, _ := strings.Cut(string(text), "\n")
+	if tag == "" || tag != theirs {
+		err := l.await(roomByte, roomTimeout)
+		if taken(err) {
+			return exit.Usagef("%s is in use by a running job (%s); stop that job, or choose another out", dir, strings.TrimSpace(holder))
+		} else if err != nil {
+			return err
+		}
+		if err := l.file.Truncate(0); err != nil {
+			return err
+		}
+	}
+	host, _ := os.Hostname() // It is only for the message above.
+	if _, err := l.file.WriteAt(fmt.Appendf(nil, "%s\n%-80s\n", tag, fmt.Sprintf("pid %d on %s", os.Getpid(), host)), 0); err != nil {
+		return exit.Fatal(err)
+	}
+	return l.set(roomByte, unix.F_RDLCK)
+}
+
+// await takes the lock on one byte for this process alone.
+func (l *Lock) await(offset int64, timeout time.Duration) error {
+	for deadline := time.Now().Add(timeout); ; time.Sleep(5 * time.Millisecond) {
+		if err := l.set(offset, unix.F_WRLCK); !taken(err) || time.Now().After(deadline) {
+			return err
+		}
+	}
+}
+
+// set uses a lock of the open file. A lock of the process would be dropped when any
+// other code in it closed the same file.
+func (l *Lock) set(offset int64, kind int16) error {
+	return unix.FcntlFlock(l.file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: kind, Start: offset, Len: 1})
+}
+
+func taken(err error) bool { return errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EACCES) }
+
+// Release lets go. The file stays: removing it would race with the next job.
+func (l *Lock) Release() { _ = l.file.Close() }

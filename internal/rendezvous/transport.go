@@ -1,0 +1,136 @@
+package rendezvous
+
+import (
+	"container/list"
+	"crypto/subtle"
+	"io"
+	"log"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/memberlist"
+)
+
+const (
+	// maxUnproven bounds the connections that have yet to show the label. Each holds
+	// a descriptor and about 16 KiB.
+	maxUnproven = 256
+	// unprovenGrace is how long such a connection is safe from being closed to make
+	// room. Members send the label as soon as they have connected.
+	unprovenGrace = time.Second
+	// labelMarker starts memberlist's label header, before the length and the label.
+	labelMarker = 244
+)
+
+// transport is memberlist's own, with a bound on what idle strangers can hold.
+type transport struct {
+	*memberlist.NetTransport
+	header  []byte
+	streams chan net.Conn
+	closed  chan struct{}
+
+	mu       sync.Mutex
+	unproven list.List // of *gatedConn, the oldest first
+}
+
+func listenTransport(bind netip.AddrPort, label string, logger *log.Logger) (*transport, error) {
+	config := &memberlist.NetTransportConfig{BindAddrs: []string{bind.Addr().String()}, BindPort: int(bind.Port()), Logger: logger}
+	for tries := 1; ; tries++ {
+		inner, err := memberlist.NewNetTransport(config)
+		switch {
+		case err == nil:
+			t := &transport{
+				NetTransport: inner,
+				header:       append([]byte{labelMarker, byte(len(label))}, label...),
+				streams:      make(chan net.Conn),
+				closed:       make(chan struct{}),
+			}
+			go t.admit()
+			return t, nil
+		case !strings.Contains(err.Error(), syscall.EADDRINUSE.Error()):
+			return nil, err
+		case bind.Port() != 0 || tries == 10: // A port that is free for TCP may be taken for UDP.
+			return nil, ErrAddressInUse
+		}
+	}
+}
+
+func (t *transport) StreamCh() <-chan net.Conn { return t.streams }
+
+func (t *transport) Shutdown() error {
+	defer close(t.closed)
+	return t.NetTransport.Shutdown()
+}
+
+func (t *transport) admit() {
+	for {
+		select {
+		case conn := <-t.NetTransport.StreamCh():
+			select {
+			case t.streams <- t.gate(conn):
+			case <-t.closed:
+				_ = conn.Close()
+			}
+		case <-t.closed:
+			return
+		}
+	}
+}
+
+// gate waits until there is room for one more unproven connection.
+func (t *transport) gate(conn net.Conn) net.Conn {
+	for {
+		t.mu.Lock()
+		if t.unproven.Len() < maxUnproven {
+			c := &gatedConn{Conn: conn, transport: t, since: time.Now()}
+			c.place = t.unproven.PushBack(c)
+			t.mu.Unlock()
+			return c
+		}
+		oldest := t.unproven.Front().Value.(*gatedConn)
+		t.mu.Unlock()
+		if time.Since(oldest.since) > unprovenGrace {
+			_ = oldest.Close()
+		} else {
+			time.Sleep(time.Millisecond)
+		}
+	}
+}
+
+type gatedConn struct {
+	net.Conn
+	transport *transport
+	place     *list.Element
+	since     time.Time
+	proven    bool
+}
+
+func (c *gatedConn) Read(p []byte) (int, error) {
+	if c.proven {
+		return c.Conn.Read(p)
+	}
+	// The header is judged whole, or a stranger could guess it a byte at a time.
+	header := c.transport.header
+	n, err := io.ReadAtLeast(c.Conn, p, len(header))
+	if err != nil || subtle.ConstantTimeCompare(p[:len(header)], header) != 1 {
+		return 0, ErrRejected
+	}
+	c.proven = true
+	c.release()
+	return n, nil
+}
+
+func (c *gatedConn) Close() error {
+	c.release()
+	return c.Conn.Close()
+}
+
+func (c *gatedConn) release() {
+	c.transport.mu.Lock()
+	defer c.transport.mu.Unlock()
+	c.transport.unproven.Remove(c.place) // A second removal does nothing.
+}
