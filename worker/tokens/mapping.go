@@ -49,14 +49,15 @@ func (ms *mappings) read(f *file, at int64, dst []int32) error {
 	// A file that was replaced, as by rsync, is read from its new copy.
 	for range 2 {
 		m := ms.byFile[f]
-		if m == nil {
+		fresh := m == nil
+		if fresh {
 			if m, err = ms.open(f); err != nil {
 				break
 			}
 		}
 		// The size is asked afterwards: the last page of a file cut short reads as zeros.
 		faulted := !decode(dst, m.data[f.byteOf(at):], f.width)
-		if err = checkFile(m.fd, f); err == nil && !faulted {
+		if err = checkFile(m.fd, f, fresh); err == nil && !faulted {
 			ms.account(len(dst) * int(f.width))
 			return nil
 		} else if err == nil {
@@ -96,12 +97,12 @@ func decode(dst []int32, src []byte, width int64) (ok bool) {
 }
 
 // checkFile makes sure that all of f's tokens are still there. It may have grown.
-func checkFile(fd int, f *file) error {
+func checkFile(fd int, f *file, fresh bool) error {
 	var stat unix.Stat_t
 	if err := unix.Fstat(fd, &stat); err != nil {
 		return err
 	}
-	if stat.Nlink == 0 {
+	if stat.Nlink == 0 && !fresh { // some FUSE file systems count no links at all
 		return errors.New("the file was removed")
 	}
 	if want := f.byteOf(f.count); stat.Size < want {
