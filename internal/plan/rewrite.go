@@ -99,7 +99,7 @@ func matchScatter(reduce *Node, users map[*Node][]*Node) (scatter, bool) {
 		}
 		dim = d
 	}
-	if dim < 0 || slice.Shape[dim] != whole[dim]/reduce.Groups.Size() {
+	if dim < 0 || slice.Shape[dim] == 0 || slice.Shape[dim] != whole[dim]/reduce.Groups.Size() {
 		return scatter{}, false
 	}
 	for _, ranks := range reduce.Groups {
