@@ -37,6 +37,7 @@ type Up struct {
 	Seed  *Seed           `json:"seed,omitempty"`
 	Beat  *blame.Beat     `json:"beat,omitempty"`
 	Event json.RawMessage `json:"event,omitempty"`
+	Log   string          `json:"log,omitempty"`
 	Bye   *blame.End      `json:"bye,omitempty"`
 }
 

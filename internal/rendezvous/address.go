@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -10,6 +11,9 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/drover-ml/drover/internal/awake"
+	"github.com/drover-ml/drover/internal/exit"
 )
 
 const lookupTimeout = 5 * time.Second
@@ -156,4 +160,21 @@ func addrsOf(i net.Interface) []netip.Addr {
 		}
 	}
 	return ips
+}
+
+// AwaitName is Resolve for a name that may not exist yet, as a pod's does not until
+// it runs.
+func AwaitName(ctx context.Context, host, iface string, timeout time.Duration) (netip.Addr, error) {
+	limited, cancel := awake.WithTimeout(ctx, timeout)
+	defer cancel()
+	var first error
+	for {
+		ip, err := Resolve(limited, host, iface)
+		if err == nil {
+			return ip, nil
+		}
+		if first = cmp.Or(first, err); awake.Sleep(limited, 5*awake.Tick) != nil {
+			return ip, cmp.Or(context.Cause(ctx), exit.Fatalf("-join: %s had no address within %s: %w", host, timeout, first))
+		}
+	}
 }

@@ -1,0 +1,56 @@
+package session
+
+import (
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/drover-ml/drover/internal/exit"
+)
+
+// Requests tells whether this rank has been asked to stop, by which signal, and
+// whether it has been asked for a checkpoint since the last call. It does not block.
+// Ranks are asked at different moments, or only one is, so they must vote.
+func (s *Session) Requests() (stop syscall.Signal, checkpoint bool) {
+	return syscall.Signal(s.requests.stop.Load()), s.requests.checkpoint.Swap(false)
+}
+
+type requests struct {
+	stop       atomic.Int32
+	stopped    chan struct{} // closed once stop is set
+	checkpoint atomic.Bool
+	signals    chan os.Signal
+}
+
+func (r *requests) listen(toSignals bool) {
+	r.stopped, r.signals = make(chan struct{}), make(chan os.Signal, 4)
+	if toSignals {
+		signal.Notify(r.signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1)
+	}
+	go func() {
+		interrupted := false
+		for sig := range r.signals {
+			switch {
+			case sig == syscall.SIGUSR1:
+				r.checkpoint.Store(true)
+			case sig == syscall.SIGINT && interrupted:
+				os.Exit(exit.Code(exit.Signal(syscall.SIGINT)))
+			default: // SIGTERM is never urgent: schedulers and wrappers often send it twice.
+				interrupted = interrupted || sig == syscall.SIGINT
+				r.askToStop(sig.(syscall.Signal))
+			}
+		}
+	}()
+}
+
+func (r *requests) askToStop(sig syscall.Signal) {
+	if r.stop.CompareAndSwap(0, int32(sig)) {
+		close(r.stopped)
+	}
+}
+
+func (r *requests) close() {
+	signal.Stop(r.signals)
+	close(r.signals)
+}
