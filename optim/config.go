@@ -131,8 +131,9 @@ type Config struct {
 	Extras int
 	// Trace, if set, is called before a span of work is queued on a stream, and
 	// what it returns is called after. Both may queue work of their own there,
-	// such as an event. The names are "accumulate", "reduce", "norm", "update"
-	// and "gather"; bucket is -1 for work on the whole model.
+	// such as an event. The names are "accumulate", "reduce", "norm", "update",
+	// "gather", and "wait" for the main stream standing idle behind the other.
+	// bucket is -1 for work on the whole model.
 	Trace func(s device.Stream, name string, bucket int) (end func())
 }
 

@@ -1,0 +1,102 @@
+package optim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/kernels"
+)
+
+// Param is a tensor of a List. Its buffers are the caller's, are in the device's
+// memory, and have one length and any alignment.
+type Param struct {
+	Weight, Grad device.Buffer // each fp32, bf16 or fp16
+	// Master is optional, for a half-precision Weight. The rule then updates this
+	// fp32 buffer, which the caller has filled, and Weight gets its rounded copy
+	// in the same pass.
+	Master device.Buffer
+	// M and V are optional: the fp32 moments, which start as zeros. SGD's
+	// momentum buffer is M. The List allocates those that it needs and lacks.
+	M, V  device.Buffer
+	Group int // its index in Config.Groups
+}
+
+// List updates separate tensors where they lie, on one rank, with one set of
+// kernel launches however many there are.
+type List struct{ stepper }
+
+// NewList returns an optimizer for params. The caller's buffers must outlive it.
+func NewList(ctx context.Context, dev device.Device, set kernels.Optimizer, params []Param, cfg Config) (*List, error) {
+	if err := cfg.checkRule(); err != nil {
+		return nil, fmt.Errorf("optimizer: %w", err)
+	}
+	cfg.Extras = 0
+	l := &List{}
+	l.open(dev, cfg, 1, nil)
+	segments, grads := l.segments(params)
+	if l.err == nil {
+		l.fail(l.prepare(ctx, set, kernels.UpdateSpec{Policy: cfg.policy(1), Segments: segments}, grads))
+	}
+	if err := l.err; err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	return l, nil
+}
+
+// segments describes the params to the kernels. The moments that they lack come
+// from one allocation.
+func (l *List) segments(params []Param) ([]kernels.Segment, []device.Buffer) {
+	const align = defaultAlignBytes / 4
+	segments, grads := make([]kernels.Segment, len(params)), make([]device.Buffer, len(params))
+	type want struct {
+		moment *device.Buffer
+		at, n  int
+	}
+	var wants []want
+	total := 0
+	for i, p := range params {
+		if p.Group < 0 || p.Group >= len(l.groups) {
+			l.fail(fmt.Errorf("tensor %d is in group %d, but the config has %d", i, p.Group, len(l.groups)))
+			return nil, nil
+		}
+		group, s := l.groups[p.Group], &segments[i]
+		*s = kernels.Segment{Grad: p.Grad, Weight: p.Weight, Master: p.Master, M: p.M, V: p.V, Group: p.Group, Adapt: l.cfg.adapts(group)}
+		grads[i] = p.Grad
+		for _, moment := range []*device.Buffer{&s.M, &s.V}[:l.cfg.moments(group)] {
+			if moment.Len() == 0 {
+				wants = append(wants, want{moment, total, p.Weight.Len()})
+				total += roundUp(p.Weight.Len(), align)
+			}
+		}
+	}
+	if moments := l.alloc(device.Float32, total); l.err == nil {
+		for _, w := range wants {
+			*w.moment = moments.Slice(w.at, w.at+w.n)
+		}
+	}
+	return segments, grads
+}
+
+// Step queues an update from the gradients as they then are, and leaves them so.
+func (l *List) Step(ctx context.Context) error {
+	at, err := l.nextSlot(ctx)
+	if err != nil {
+		return err
+	}
+	l.sendGroups(at)
+	if l.norm != nil {
+		l.norm.SumSquares(l.sumSquares())
+	}
+	l.update.Apply()
+	l.endStep(at)
+	return l.failure()
+}
+
+// Restore sets the state. With Applied above 0, SGD takes its momentum buffers as
+// they are; at 0 it starts them from the next gradient.
+func (l *List) Restore(ctx context.Context, state State) error { return l.setState(ctx, state) }
+
+// Close frees what the List allocated.
+func (l *List) Close() error { return l.release(l.main) }

@@ -1,0 +1,82 @@
+package optim
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/drover-ml/drover/device"
+)
+
+// Slot names one of the fp32 values kept for each element of a tensor.
+type Slot int
+
+// The slots. SGD has M only in groups with momentum, and never V.
+const (
+	Master Slot = iota // the weight itself, in fp32
+	M                  // the first moment, or SGD's momentum buffer
+	V                  // the second moment
+)
+
+func (s Slot) String() string {
+	if s < Master || s > V {
+		return fmt.Sprintf("Slot(%d)", int(s))
+	}
+	return [...]string{Master: "master", M: "m", V: "v"}[s]
+}
+
+// Piece is a run of one slot of one tensor. It is addressed without a rank, so
+// pieces saved at one world size and sharding load at any other.
+type Piece struct {
+	Tensor int
+	Slot   Slot
+	First  int           // the tensor's element at which Data starts
+	Data   device.Buffer // fp32, in the device's memory
+}
+
+// Share returns the pieces that this rank is to save. Those of all ranks cover
+// the state exactly once, and evenly even where ranks are replicas. They may be
+// read by work queued on the main stream between two steps.
+func (o *Optimizer) Share() []Piece {
+	o.adoptWeights()
+	return o.pieces(o.layout.share)
+}
+
+// Pieces returns all the state that this rank holds. To load a checkpoint, write
+// each piece on the main stream and then call Restore.
+func (o *Optimizer) Pieces() []Piece {
+	o.NeedAll() // fp32 weights are their own master, and a gather may be reading them
+	return o.pieces(o.layout.slice)
+}
+
+func (o *Optimizer) pieces(part func(bucket, rank int) (lo, hi int)) []Piece {
+	var pieces []Piece
+	for i, p := range o.layout.places {
+		if p.len == 0 {
+			continue
+		}
+		first, n := p.within(part(p.bucket, o.rank))
+		if n == 0 {
+			continue
+		}
+		s := o.segment(i, first, n)
+		if s.Master.Len() == 0 {
+			s.Master = s.Weight
+		}
+		for slot, data := range []device.Buffer{Master: s.Master, M: s.M, V: s.V} {
+			if data.Len() > 0 {
+				pieces = append(pieces, Piece{i, Slot(slot), first, data})
+			}
+		}
+	}
+	return pieces
+}
+
+// Restore sets the state, and makes every rank's weights follow the master
+// weights in Pieces. It is collective. A dynamic loss scale carries on from the
+// state's if it has one; a fixed one stays as the config has it.
+func (o *Optimizer) Restore(ctx context.Context, state State) error {
+	if err := o.setState(ctx, state); err != nil {
+		return err
+	}
+	return o.publish()
+}

@@ -1,0 +1,174 @@
+package optim
+
+import (
+	"context"
+	"math"
+	"slices"
+
+	"github.com/drover-ml/drover/device"
+)
+
+// Step queues an update from the sum of this step's micro-batches, of which a rank
+// may have none. It is collective.
+//
+// It waits for the device, within ctx, only if the host is ReportsKept steps
+// ahead, to exchange sparse rows, or as Config.SkipUnused says. If it fails it
+// aborts the Comm, so that the other ranks do not wait for this one.
+func (o *Optimizer) Step(ctx context.Context) error {
+	if at, err := o.nextSlot(ctx); err == nil {
+		o.step(ctx, at)
+	}
+	o.fail(o.side.Err())
+	if o.failure() != nil && o.comm != nil && o.update != nil {
+		o.comm.Abort(o.err)
+	}
+	return o.err
+}
+
+func (o *Optimizer) step(ctx context.Context, at *slot) {
+	o.adoptWeights()
+	o.reduce()
+	o.reduceRows(ctx)
+	if o.err != nil {
+		return
+	}
+
+	// The small collectives are on the main stream, which has nothing to do meanwhile.
+	end := o.span(o.main, "norm", -1)
+	o.sendTotals(at)
+	if o.norm != nil {
+		o.norm.SumSquares(o.sumSquares())
+	}
+	if o.comm != nil && (o.norm != nil || o.totals.Len() > 1) {
+		o.fail(o.runner.SumTotals(o.life, o.main, o.totals))
+	}
+	end()
+	sitting := o.findIdle(ctx, at)
+	if o.err != nil {
+		return
+	}
+
+	end = o.span(o.main, "update", -1)
+	o.sendGroups(at)
+	o.update.Apply()
+	if o.sharedNorms.Len() > 0 {
+		o.fail(o.runner.SumNorms(o.life, o.main, o.sharedNorms))
+		o.update.Finish()
+	}
+	end()
+	o.gather()
+
+	if sitting {
+		o.countMissed()
+	}
+	o.endStep(at)
+	if o.cfg.Extras > 0 {
+		o.main.Zero(o.Extras())
+	}
+}
+
+// Extras returns Config.Extras fp64 on the device, which work on the main stream
+// may add to. Step sums them over the ranks into its Report, in the collective
+// that it needs for the norm anyway, and then clears them.
+func (o *Optimizer) Extras() device.Buffer { return o.totals.Slice(1, 1+o.cfg.Extras) }
+
+// SetExtra has the next Step take this rank's extra i from the host instead.
+func (o *Optimizer) SetExtra(i int, value float64) { o.hostExtras[i] = hostExtra{value, true} }
+
+type hostExtra struct {
+	value float64
+	set   bool
+}
+
+// sendTotals queues the copies of what the host adds to the totals: its extras,
+// and with SkipUnused a 1 for each tensor that this rank used.
+func (o *Optimizer) sendTotals(at *slot) {
+	staged := device.Elements[float64](at.totals)
+	for i := 0; i < len(o.hostExtras); i++ {
+		lo := i
+		for ; i < len(o.hostExtras) && o.hostExtras[i].set; i++ {
+			staged[1+i] = o.hostExtras[i].value
+		}
+		if lo < i {
+			o.main.Copy(o.totals.Slice(1+lo, 1+i), at.totals.Slice(1+lo, 1+i))
+		}
+	}
+	clear(o.hostExtras)
+	if lo := 1 + o.cfg.Extras; o.cfg.SkipUnused {
+		for i, used := range o.used {
+			staged[lo+i] = float64(flag(used))
+		}
+		o.main.Copy(o.totals.Slice(lo, len(staged)), at.totals.Slice(lo, len(staged)))
+	}
+}
+
+// findIdle marks the tensors that no rank used, and reports whether there are
+// some and the step will be applied without them. A rank that used every tensor
+// knows that there are none, and so need not wait for the totals.
+func (o *Optimizer) findIdle(ctx context.Context, at *slot) (sitting bool) {
+	if !o.cfg.SkipUnused {
+		return false
+	}
+	if slices.Contains(o.used, false) && o.copyNow(ctx, at.totals, o.totals) != nil {
+		return false
+	}
+	clear(o.used)
+	totals := device.Elements[float64](at.totals)
+	for i, users := range totals[1+o.cfg.Extras:] {
+		idle := users == 0
+		o.groupsStale = o.groupsStale || idle != o.idle[i]
+		o.idle[i], sitting = idle, sitting || idle
+	}
+	return sitting && !math.IsNaN(totals[0]) && !math.IsInf(totals[0], 0)
+}
+
+func (o *Optimizer) countMissed() {
+	missed := make([]int64, len(o.idle))
+	copy(missed, o.missed)
+	for i, idle := range o.idle {
+		missed[i] += int64(flag(idle))
+	}
+	o.missed = missed
+}
+
+// gather queues the all-gathers, in the order that forward will need them.
+func (o *Optimizer) gather() {
+	if o.layout.shards == 1 {
+		return
+	}
+	o.order(o.main, o.side) // the update must have written this rank's slices
+	for i := len(o.buckets) - 1; i >= 0 && o.err == nil; i-- {
+		b := &o.buckets[i]
+		end := o.span(o.side, "gather", i)
+		o.fail(o.runner.Gather(o.life, o.side, i, b.weights))
+		end()
+		if o.overlaps() {
+			o.side.Record(b.gathered)
+			b.gathering = true
+		}
+	}
+}
+
+// Need holds later work on the main stream back until Weight(i) is whole. On a GPU
+// the host does not wait.
+func (o *Optimizer) Need(i int) {
+	if b := o.layout.places[i].bucket; b >= 0 {
+		o.await(b)
+	}
+}
+
+// NeedAll is Need for every tensor.
+func (o *Optimizer) NeedAll() {
+	for i := range slices.Backward(o.buckets) {
+		o.await(i)
+	}
+}
+
+func (o *Optimizer) await(i int) {
+	if b := &o.buckets[i]; b.gathering && o.err == nil {
+		end := o.span(o.main, "wait", i)
+		o.main.Wait(b.gathered)
+		end()
+		b.gathering = false
+	}
+}

@@ -1,0 +1,201 @@
+package optim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/device"
+)
+
+// stagingElements bounds the memory through which master weights come and go.
+const stagingElements = 8 << 20
+
+// Init sets the weights in full precision. It is collective.
+//
+// fill sets dst to a tensor's elements from first on. A rank asks only for those
+// that it owns, from several goroutines at once, so fill must depend on nothing
+// but its arguments.
+func (o *Optimizer) Init(ctx context.Context, fill func(tensor, first int, dst []float32) error) error {
+	if err := o.failure(); err != nil {
+		return err
+	}
+	const runElements = stagingElements / 64
+	var runs []Piece
+	total := 0
+	for _, p := range o.Pieces() {
+		for lo := 0; p.Slot == Master && lo < p.Data.Len(); lo += runElements {
+			run := p.Data.Slice(lo, min(lo+runElements, p.Data.Len()))
+			runs, total = append(runs, Piece{p.Tensor, Master, p.First + lo, run}), total+run.Len()
+		}
+	}
+	staging, err := o.dev.AllocPinned(device.Float32, min(total, stagingElements))
+	for err == nil && len(runs) > 0 {
+		n := 0
+		for used := 0; n < len(runs) && used+runs[n].Data.Len() <= staging.Len(); n++ {
+			used += runs[n].Data.Len()
+		}
+		err, runs = o.fillRuns(ctx, runs[:n], staging, fill), runs[n:]
+	}
+	if err = errors.Join(err, o.free(staging)); err != nil {
+		return fmt.Errorf("optimizer: %w", err)
+	}
+	return o.publish()
+}
+
+// fillRuns fills runs that fit the staging memory together, and waits until it is free again.
+func (o *Optimizer) fillRuns(ctx context.Context, runs []Piece, staging device.Buffer, fill func(tensor, first int, dst []float32) error) error {
+	var fills errgroup.Group
+	fills.SetLimit(runtime.GOMAXPROCS(0))
+	staged := make([]device.Buffer, len(runs))
+	for i, run := range runs {
+		staged[i], staging = staging.Slice(0, run.Data.Len()), staging.Slice(run.Data.Len(), staging.Len())
+		fills.Go(func() error {
+			dst := device.Elements[float32](staged[i])
+			clear(dst)
+			if err := fill(run.Tensor, run.First, dst); err != nil {
+				return fmt.Errorf("first values of %s: %w", o.layout.name(run.Tensor), err)
+			}
+			return nil
+		})
+	}
+	if err := fills.Wait(); err != nil {
+		return err
+	}
+	for i, run := range runs {
+		o.main.Copy(run.Data, staged[i])
+	}
+	return o.main.Sync(ctx)
+}
+
+// publish makes the weights on every rank follow the master weights.
+func (o *Optimizer) publish() error {
+	o.NeedAll()
+	for i := range o.buckets {
+		if b := &o.buckets[i]; b.Type.Half() {
+			o.set.Convert(b.weights.Slice(b.lo, b.hi), b.master)
+		}
+	}
+	o.mastered = true
+	o.gather()
+	o.NeedAll()
+	return o.failure()
+}
+
+// Reload makes the master weights follow the weights. Call it after changing
+// weights between steps, alike on every rank and after NeedAll: a half-precision
+// weight would otherwise be overwritten from its master.
+func (o *Optimizer) Reload() {
+	o.NeedAll()
+	for i := range o.buckets {
+		if b := &o.buckets[i]; b.Type.Half() && o.err == nil {
+			o.set.Convert(b.master, b.weights.Slice(b.lo, b.hi))
+		}
+	}
+	o.mastered = true
+}
+
+// adoptWeights takes the weights as the master weights, if nothing has set those.
+func (o *Optimizer) adoptWeights() {
+	if !o.mastered {
+		o.Reload()
+	}
+}
+
+// Broadcast gives every rank the weights of root, and then does as Reload. It is
+// collective.
+func (o *Optimizer) Broadcast(root int) error {
+	if root < 0 || root >= o.layout.world {
+		return fmt.Errorf("optimizer: there is no rank %d among %d to broadcast from", root, o.layout.world)
+	}
+	o.NeedAll()
+	for i := range o.buckets {
+		if o.comm != nil && o.failure() == nil {
+			o.fail(o.comm.Enqueue(o.life, o.main, collective.Broadcast(o.buckets[i].weights, root)))
+		}
+	}
+	o.Reload()
+	return o.failure()
+}
+
+// ReadMaster waits for the steps queued so far, and sets dst to the whole of
+// tensor i in full precision. It is collective; a rank that has no use for the
+// values passes nil.
+func (o *Optimizer) ReadMaster(ctx context.Context, i int, dst []float32) error {
+	p := o.layout.places[i]
+	if dst != nil && len(dst) != p.len {
+		return fmt.Errorf("optimizer: %s has %d elements, not %d", o.layout.name(i), p.len, len(dst))
+	}
+	if err := o.failure(); err != nil || p.len == 0 {
+		return err
+	}
+	o.adoptWeights()
+	o.Need(i)
+	whole := o.Weight(i)
+	switch {
+	case whole.Type().Half() && o.layout.shards > 1:
+		o.fail(o.readShards(ctx, i, dst))
+		return o.err
+	case dst == nil:
+		return nil
+	case whole.Type().Half():
+		whole = o.segment(i, 0, p.len).Master
+	}
+	return o.copyNow(ctx, device.Of(dst), whole)
+}
+
+// readShards has each owner in the first shard group broadcast its part.
+func (o *Optimizer) readShards(ctx context.Context, i int, dst []float32) (err error) {
+	staging, err := o.dev.Alloc(device.Float32, min(o.layout.places[i].len, stagingElements))
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, o.free(staging)) }()
+	firstOwner, lastOwner := o.layout.owners(i)
+	for owner := firstOwner; owner <= lastOwner; owner++ {
+		first, n := o.layout.Owned(i, owner)
+		for lo := first; lo < first+n; lo += stagingElements {
+			run := staging.Slice(0, min(stagingElements, first+n-lo))
+			if owner == o.rank {
+				run = o.segment(i, lo, run.Len()).Master
+			}
+			if err := o.comm.Do(ctx, collective.Broadcast(run, owner)); err != nil {
+				return err
+			}
+			if dst != nil {
+				o.main.Copy(device.Of(dst[lo:lo+run.Len()]), run)
+			}
+		}
+	}
+	return o.main.Sync(ctx)
+}
+
+// Ratios waits for the steps queued so far, and returns each tensor's trust ratio
+// in the last one applied. It is 1 where none applies. It is collective.
+func (o *Optimizer) Ratios(ctx context.Context) ([]float32, error) {
+	ratios := make([]float32, len(o.layout.tensors))
+	if o.cfg.Rule == LAMB {
+		mine := make([]float32, len(o.parts))
+		if err := o.copyNow(ctx, device.Of(mine), o.ratios); err != nil {
+			return nil, err
+		}
+		for at, i := range o.parts {
+			if first, _ := o.layout.owners(i); first == o.rank {
+				ratios[i] = mine[at]
+			}
+		}
+		if o.fail(o.allReduceNow(ctx, device.Of(ratios), collective.Sum)); o.err != nil {
+			return nil, o.err
+		}
+	}
+	for i, r := range ratios {
+		if r == 0 {
+			ratios[i] = 1
+		}
+	}
+	return ratios, nil
+}
