@@ -1,0 +1,80 @@
+package kerneltest
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/kernels"
+)
+
+// Refusals tests that each kernel of Arrays and Model refuses a wrong length or
+// type, that the failure sticks to the stream, and that it is the first one that
+// sticks. A failed stream stays so, and therefore open is called for each of 12
+// subtests; it must arrange to close what it returns, as with t.Cleanup.
+func Refusals(t *testing.T, open func(t *testing.T) (device.Device, kernels.Set)) {
+	// m hands out distinct buffers, zeroed, of which only one in each call is wrong.
+	type buffers = func(dtype device.DType, n int) device.Buffer
+	const f32, bf16, i32 = device.Float32, device.BFloat16, device.Int32
+	attention := func(m buffers, logSumExp device.DType) kernels.Attention {
+		return kernels.Attention{Out: m(bf16, 32), QKV: m(bf16, 96), LogSumExp: m(logSumExp, 4), Batch: 1, Context: 2, Heads: 2, HeadWidth: 8}
+	}
+	for _, c := range []struct {
+		want string
+		call func(s kernels.Set, m buffers)
+	}{
+		{"Convert: src is 9 bf16, and must be 8 bf16", func(s kernels.Set, m buffers) { s.Convert(m(f32, 8), m(bf16, 9)) }},
+		{"Add: src is int32, and must be fp32, bf16 or fp16", func(s kernels.Set, m buffers) { s.Add(m(f32, 8), m(i32, 8)) }},
+		{"AddRows: Pairs has 3 elements", func(s kernels.Set, m buffers) {
+			s.AddRows(kernels.AddRows{Dst: m(f32, 8), Src: m(f32, 8), Pairs: m(i32, 3), Width: 4})
+		}},
+		{"Embed: Positions is 4 fp32, and must be 8 fp32", func(s kernels.Set, m buffers) {
+			s.Embed(kernels.Embed{Out: m(f32, 8), Table: m(f32, 8), Positions: m(f32, 4), Tokens: m(i32, 2), Context: 2, Width: 4})
+		}},
+		{"LayerNorm: Gain is 4 fp32, and must be 4 bf16", func(s kernels.Set, m buffers) {
+			s.LayerNorm(kernels.LayerNorm{Out: m(bf16, 8), X: m(bf16, 8), Gain: m(f32, 4), Bias: m(bf16, 4), Stats: m(f32, 4)})
+		}},
+		{"LayerNormBackward: DXSum is 8 fp32, and must be 4 fp32", func(s kernels.Set, m buffers) {
+			s.LayerNormBackward(kernels.LayerNormBackward{
+				DX: m(f32, 8), DGain: m(f32, 4), DBias: m(f32, 4), DOut: m(f32, 8), X: m(f32, 8), Gain: m(f32, 4), Stats: m(f32, 4), DXSum: m(f32, 8),
+			})
+		}},
+		{"MatMul: B is 11 fp32, and must be 12 fp32", func(s kernels.Set, m buffers) {
+			s.MatMul(kernels.MatMul{Out: m(f32, 6), A: m(f32, 8), B: m(f32, 11), M: 2, N: 3, K: 4})
+		}},
+		{"GELUBackward: D has 9 elements, and must be one or more rows of 4", func(s kernels.Set, m buffers) {
+			s.GELUBackward(kernels.GELUBackward{D: m(f32, 9), X: m(f32, 9), DSum: m(f32, 4)})
+		}},
+		{"SumRows: the length of out is 0", func(s kernels.Set, m buffers) { s.SumRows(device.Buffer{}, m(f32, 8)) }},
+		{"Attention: LogSumExp is 4 bf16, and must be 4 fp32", func(s kernels.Set, m buffers) { s.Attention(attention(m, bf16)) }},
+		{"AttentionBackward: DQKV is 32 bf16, and must be 96 bf16", func(s kernels.Set, m buffers) {
+			s.AttentionBackward(kernels.AttentionBackward{Attention: attention(m, f32), DQKV: m(bf16, 32), DOut: m(bf16, 32)})
+		}},
+		{"CrossEntropy: Total is 1 fp32, and must be 1 fp64", func(s kernels.Set, m buffers) {
+			s.CrossEntropy(kernels.CrossEntropy{Logits: m(f32, 8), Targets: m(i32, 2), Total: m(f32, 1), Vocab: 4})
+		}},
+	} {
+		kernel, _, _ := strings.Cut(c.want, ":")
+		t.Run(kernel, func(t *testing.T) {
+			dev, set := open(t)
+			m := func(dtype device.DType, n int) device.Buffer {
+				b, err := dev.Alloc(dtype, n)
+				if err != nil {
+					t.Fatal(err)
+				}
+				return b
+			}
+			dst, src := m(f32, 2), m(f32, 3)
+			c.call(set, m)
+			first := dev.Stream().Err()
+			if first == nil || !strings.Contains(first.Error(), c.want) {
+				t.Fatalf("the stream's failure is %v, and must say %q", first, c.want)
+			}
+			set.Convert(dst, src)
+			if err := settle(t.Context(), dev.Stream()); !errors.Is(err, first) {
+				t.Errorf("after another bad call the stream's failure is %v, and must still be %v", err, first)
+			}
+		})
+	}
+}
