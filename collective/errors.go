@@ -16,6 +16,9 @@ var (
 	ErrClosed = errors.New("the group is closed")
 )
 
+// UnknownRank is the Rank of a PeerError from NCCL, which does not say whom it lost.
+const UnknownRank = -1
+
 // PeerError says that the group failed because of another rank. A rank that
 // gets one is a victim. Failures are passed on with their first cause, so Rank
 // is where the trouble began and not merely a rank that left because of it.
@@ -27,7 +30,12 @@ type PeerError struct {
 	Lost bool `json:"lost,omitempty"`
 }
 
-func (e *PeerError) Error() string { return fmt.Sprintf("rank %d %s", e.Rank, e.Reason) }
+func (e *PeerError) Error() string {
+	if e.Rank == UnknownRank {
+		return "another rank " + e.Reason
+	}
+	return fmt.Sprintf("rank %d %s", e.Rank, e.Reason)
+}
 
 // MismatchError says that ranks made different calls where they had to agree.
 type MismatchError struct {
@@ -54,7 +62,7 @@ func (e *MismatchError) Odd() int {
 		}
 	}
 	if odd == nil {
-		return -1
+		return UnknownRank
 	}
 	return odd[len(odd)-1]
 }
