@@ -1,0 +1,91 @@
+package forecast
+
+import (
+	"encoding/json"
+	"io"
+	"time"
+
+	"github.com/drover-ml/drover/internal/plan"
+)
+
+// The JSON is read by scripts: fields may be added, but never renamed.
+type (
+	document struct {
+		World      int    `json:"world"`
+		Sharding   string `json:"sharding"`
+		Shards     int    `json:"shards"`
+		Precision  string `json:"precision"`
+		Params     int    `json:"params"`
+		MicroBatch int    `json:"micro_batch"`
+
+		StateBytes      int         `json:"state_bytes_per_rank"`
+		Memory          memory      `json:"memory_bytes_per_rank"`
+		SentBytes       int         `json:"sent_bytes_per_rank"`
+		SentBytesBefore int         `json:"sent_bytes_per_rank_before"`
+		Prediction      *prediction `json:"prediction,omitempty"`
+
+		Buckets     []bucket    `json:"buckets"`
+		Ops         []operation `json:"ops"`
+		OpsBefore   []operation `json:"ops_before"`
+		Graph       []string    `json:"graph"`
+		GraphBefore []string    `json:"graph_before"`
+	}
+	bucket struct {
+		Type     string   `json:"type"`
+		Elements int      `json:"elements"`
+		Bytes    int      `json:"bytes"`
+		Tensors  []string `json:"tensors"`
+	}
+	operation struct {
+		Op        plan.Op     `json:"op"`
+		Name      string      `json:"name"`
+		Type      string      `json:"type"`
+		Bytes     int         `json:"bytes"`
+		SentBytes int         `json:"sent_bytes"`
+		Groups    plan.Groups `json:"groups"`
+	}
+	prediction struct {
+		StepMS          float64 `json:"step_ms"`
+		ComputeMS       float64 `json:"compute_ms"`
+		CommunicationMS float64 `json:"communication_ms"`
+		ExposedMS       float64 `json:"exposed_ms"`
+		TokensPerSecond float64 `json:"tokens_per_s"`
+	}
+)
+
+// WriteJSON writes the forecast as one line.
+func (f *Forecast) WriteJSON(w io.Writer) error {
+	m := f.memory(f.microBatch)
+	d := document{
+		World: f.World, Sharding: f.cfg.Sharding, Shards: f.step.Shards, Precision: f.precision.String(),
+		Params: f.params(), MicroBatch: f.microBatch,
+		StateBytes: m.State, Memory: m, SentBytes: f.after.Sent(), SentBytesBefore: f.before.Sent(),
+		Ops: operations(f.after), OpsBefore: operations(f.before), Graph: f.after.Lines(), GraphBefore: f.before.Lines(),
+	}
+	for _, b := range f.layout.Buckets() {
+		entry := bucket{Type: b.Type.String(), Elements: b.Len, Bytes: b.Len * b.Type.Size()}
+		for _, i := range b.Tensors {
+			entry.Tensors = append(entry.Tensors, f.tensors[i].Name)
+		}
+		d.Buckets = append(d.Buckets, entry)
+	}
+	if f.Compute > 0 {
+		p := f.predict()
+		d.Prediction = &prediction{ms(p.Step()), ms(p.Compute), ms(p.Communication), ms(p.Exposed), f.tokensPerSecond(p)}
+	}
+	return json.NewEncoder(w).Encode(d)
+}
+
+func ms(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
+
+// operations returns a graph's collectives, in order.
+func operations(g *plan.Graph) []operation {
+	ops := []operation{}
+	for _, n := range g.Nodes {
+		if n.Op.Collective() {
+			whole, sent := n.Traffic()
+			ops = append(ops, operation{n.Op, n.Name, n.Type.String(), whole, sent, n.Groups})
+		}
+	}
+	return ops
+}
