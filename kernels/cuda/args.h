@@ -1,0 +1,125 @@
+// Each kernel takes one of these structs. Go and CUDA both include this file, so they agree on the layouts.
+#ifndef DROVER_ARGS_H
+#define DROVER_ARGS_H
+
+#ifdef __CUDACC_RTC__
+#include "arith.h"
+#else
+#include "../internal/arith/arith.h"
+#endif
+
+typedef long long i64;
+
+// A chunk is the elements that a block takes at once: 8 for each thread.
+enum { CHUNK_THREADS = 512, CHUNK = 8 * CHUNK_THREADS };
+
+typedef struct {
+  void *dst, *src;
+  i64 n;
+  int dst_type, src_type, add;
+} convert_args;
+
+typedef struct {
+  void *dst, *src, *pairs;
+  i64 first, n, count, width;
+  int dst_type, src_type;
+} add_rows_args;
+
+enum { NORM_THREADS = 256, NORM_RUN = 16384 };
+
+typedef struct {
+  void *at;
+  int n, dtype;  // n is at most NORM_RUN
+} norm_run;
+
+typedef struct {
+  void *runs, *partials, *arrived, *sum_squares, *loss_scale;
+  i64 count;
+  double scale, limit;
+} norm_args;
+
+// update_segment is a kernels.Segment. The rule updates w; copy, if present, receives it rounded.
+typedef struct {
+  void *g, *w, *m, *v, *copy;
+  i64 n;
+  int group;
+  unsigned char g_type, w_type, copy_type, aligned;
+} update_segment;
+
+typedef struct {
+  int segment, index;
+  int slot;  // in the shared norms, or -1
+} update_chunk;
+
+typedef struct {
+  int first, count;  // this rank's chunks of a shared tensor
+} update_slot;
+
+// What a block of lamb.cu does next.
+enum { LAMB_END, LAMB_MOMENTS, LAMB_PUBLISH, LAMB_RESOLVE, LAMB_WRITE };
+enum { LAMB_NOWHERE = 255 };
+
+typedef struct {
+  int segment;
+  int index;                       // of a chunk in the segment; of a partial sum for PUBLISH, and the first for RESOLVE
+  int ahead_segment, ahead_index;  // a chunk to start fetching, unless the segment is -1
+  unsigned short count;            // RESOLVE: how many partial sums there are
+  unsigned char kind;
+  unsigned char u_place, w_place;  // where on the chip u and w are held
+  unsigned char unused[3];
+} lamb_op;
+
+typedef struct {
+  drover_policy policy;
+  void *segments, *groups, *coefs, *state, *sum_squares, *shared_norms, *ratios;
+  void *chunks, *slots, *partials;   // update.cu
+  void *ops, *starts, *published;    // lamb.cu
+  int rule, group_count, shared_first, shared_count;
+  unsigned epoch;  // differs from step to step
+} update_args;
+
+typedef struct {
+  void *out, *table, *positions, *tokens;
+  i64 n;
+  int context, width;
+} embed_args;
+
+typedef struct {
+  void *out, *bias, *gelu;
+  i64 n;
+  int width;
+} epilogue_args;
+
+enum { COLUMN_LANES = 32, COLUMN_ROWS = 8 };
+
+typedef struct {
+  void *d, *x, *partials;
+  i64 rows, width;
+} columns_args;
+
+typedef struct {
+  void *out[3], *partials;  // partials is [strips][outputs][width]
+  i64 width;
+  int strips;
+} join_args;
+
+typedef struct {
+  void *out, *x, *gain, *bias, *stats;
+  void *dout, *dresidual, *partials;  // backward, where out is dx
+  i64 rows;
+} layernorm_args;
+
+typedef struct {
+  void *logits, *targets, *losses, *total, *loss_scale;
+  i64 rows;
+  int vocab, held, gradient;
+  float scale;
+} loss_args;
+
+typedef struct {
+  void *qkv, *out, *lse, *dqkv, *dout, *delta;
+  i64 batch;
+  int context, heads;
+} attention_args;
+
+#endif

@@ -1,0 +1,276 @@
+// Fused causal attention on the tensor cores, after FlashAttention: the scores never reach memory.
+// CPU twins: kernels/cpu.
+//
+// A group of four warps owns a tile of 64 tokens of one head and keeps it in registers, while the tiles
+// that it meets stream through shared memory, STAGES − 1 ahead. Backward is two kernels, one that owns
+// queries and one that owns keys. That computes the scores twice, but every gradient has a single writer,
+// so there are no atomics and the bits never vary.
+//
+// Compile with TYPE, HEAD (a multiple of 8, at most 128), STAGES, and for each kernel the groups in a block.
+#include "tensorcore.cuh"
+
+constexpr int PANELS = (HEAD + SIDE - 1) / SIDE;  // a head is padded with zeros to whole panels
+constexpr int TILE_BYTES = PANELS * PANEL_BYTES;
+constexpr int STAGE_BYTES = 2 * TILE_BYTES + 1024;  // two tiles, and two floats for each of their tokens
+
+#define EACH_PANEL UNROLL for (int p = 0; p < PANELS; p++)
+#define EACH_HALF UNROLL for (int h = 0; h < 2; h++)
+#define EACH_SUM UNROLL for (int n = 0; n < 8; n++) UNROLL for (int i = 0; i < 4; i++)
+
+// Head is one head's columns of one sequence, in a matrix with a row for each token.
+struct Head {
+  short *at;
+  int pitch;
+};
+
+enum { Q, K, V };
+
+// Place is where a thread works. A block has GROUPS neighbouring tiles.
+template <int GROUPS> struct Place {
+  const attention_args &a;
+  int sequence, head, tiles;
+  int first, tile;  // the block's first tile, and this group's
+  unsigned stages;
+
+  // The blocks with the most to do come first, and those of a head run together to share its tiles in L2.
+  __forceinline__ Place(const attention_args &a, bool late_tiles_are_longer) : a(a) {
+    extern __shared__ char shared[];
+    tiles = (a.context + SIDE - 1) / SIDE;
+    int blocks = (tiles + GROUPS - 1) / GROUPS, block = blockIdx.x % blocks;
+    head = blockIdx.x / blocks % a.heads, sequence = blockIdx.x / blocks / a.heads;
+    first = (late_tiles_are_longer ? blocks - 1 - block : block) * GROUPS;
+    tile = first + __shfl_sync(~0u, threadIdx.x / 128, 0);  // the shuffle shows the compiler that a warp agrees
+    stages = ((unsigned)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
+  }
+  __forceinline__ Head of(void *matrix, int parts = 1, int part = 0) const {
+    int pitch = parts * a.heads * HEAD;
+    return {(short *)matrix + (i64)sequence * a.context * pitch + (part * a.heads + head) * HEAD, pitch};
+  }
+  __forceinline__ float *scalars(void *array) const { return (float *)array + ((i64)sequence * a.heads + head) * a.context; }
+  FN int row(int half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+  FN int column(int n, int i) { return 8 * n + threadIdx.x % 4 * 2 + i % 2; }
+  __forceinline__ int token(int half) const { return tile * SIDE + row(half); }
+
+  // load reads the group's own tile. Tokens past the end read as 0, here and in fetch.
+  __forceinline__ void load(Halves (&to)[PANELS], Head from) const {
+    uint4 raw[PANELS][2][2] = {};
+    EACH_PANEL EACH_HALF UNROLL for (int q = 0; q < 2; q++)
+      if (int c = p * SIDE + q * 32 + threadIdx.x % 4 * 8; c < HEAD && token(h) < a.context)
+        raw[p][h][q] = *(const uint4 *)(from.at + (i64)token(h) * from.pitch + c);
+    EACH_PANEL EACH_HALF UNROLL for (int q = 0; q < 2; q++) {
+      unsigned x[] = {raw[p][h][q].x, raw[p][h][q].y, raw[p][h][q].z, raw[p][h][q].w};
+      transpose_quad(x);
+      UNROLL for (int j = 0; j < 4; j++) to[p][4 * q + j][h] = x[j];
+    }
+  }
+  __forceinline__ void store(Head to, const Sums (&from)[PANELS], float scale0, float scale1) const {
+    EACH_PANEL EACH_HALF UNROLL for (int q = 0; q < 2; q++) {
+      unsigned x[4];
+      float scale = h ? scale1 : scale0;
+      UNROLL for (int j = 0; j < 4; j++) x[j] = pack(TYPE, from[p][4 * q + j][2 * h] * scale, from[p][4 * q + j][2 * h + 1] * scale);
+      transpose_quad(x);
+      if (int c = p * SIDE + q * 32 + threadIdx.x % 4 * 8; c < HEAD && token(h) < a.context)
+        *(uint4 *)(to.at + (i64)token(h) * to.pitch + c) = {x[0], x[1], x[2], x[3]};
+    }
+  }
+
+  // fetch starts to copy tile t into shared memory.
+  __forceinline__ void fetch(unsigned to, Head from, int t) const {
+    constexpr int ROWS = GROUPS * 128 / 8;  // at a time
+    int piece = threadIdx.x % 8, top = threadIdx.x / 8;
+    const short *at = from.at + (i64)(t * SIDE + top) * from.pitch + piece * 8;
+    EACH_PANEL UNROLL for (int r = 0; r < SIDE; r += ROWS) if (SIDE % ROWS == 0 || top + r < SIDE) {
+      bool real = t * SIDE + top + r < a.context && (HEAD % SIDE == 0 || p * SIDE + piece * 8 < HEAD);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + p * PANEL_BYTES + panel_offset(top, piece) + r * 128),
+                   "l"(real ? at + r * from.pitch + p * SIDE : from.at), "r"(real ? 16 : 0));
+    }
+  }
+
+  // stream calls work(t, stage) for the tiles from begin to end, once start(t, stage) has brought each.
+  // prepare runs while the first ones are on their way.
+  template <class Start, class Prepare, class Work>
+  __forceinline__ void stream(int begin, int end, Start start, Prepare prepare, Work work) const {
+    auto ask = [&](int t, int stage) {
+      if (t < end) start(t, stages + stage * STAGE_BYTES);
+      asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+    UNROLL for (int i = 0; i < STAGES - 1; i++) ask(begin + i, i);
+    prepare();
+    for (int t = begin, stage = 0; t < end; t++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+      offer_panels();
+      __syncthreads();  // tile t is whole, and every group has finished with the stage before it
+      work(t, stages + stage * STAGE_BYTES, [&] { ask(t + STAGES - 1, stage ? stage - 1 : STAGES - 1); });
+    }
+  }
+};
+
+// start_dots begins d = mine·theirsᵀ over the width of a head.
+FN void start_dots(Sums &d, const Halves (&mine)[PANELS], unsigned theirs) {
+  begin_products();
+  multiply<true, PANELS == 1 ? HEAD : SIDE>(d, mine[0], theirs, true);
+  if constexpr (PANELS == 2) multiply<true, HEAD - SIDE>(d, mine[PANELS - 1], theirs + PANEL_BYTES, false);
+  end_products();
+}
+
+// start_blend begins d += weights·theirs. The weights must stay as they are until it has ended.
+FN void start_blend(Sums (&d)[PANELS], Halves &weights, unsigned theirs) {
+  settle(weights);
+  EACH_PANEL settle(d[p]);
+  begin_products();
+  EACH_PANEL multiply<false>(d[p], weights, theirs + p * PANEL_BYTES, false);
+  end_products();
+}
+
+template <int PENDING = 0> FN void await(Sums &d) { await_products<PENDING>(), settle(d); }
+FN void await(Sums (&d)[PANELS]) { await_products(); EACH_PANEL settle(d[p]); }
+
+FN float score_scale() { return 1 / sqrtf(HEAD); }
+
+KERNEL(FORWARD_GROUPS * 128, FORWARD_BLOCKS) forward(const __grid_constant__ attention_args a) {
+  Place<FORWARD_GROUPS> me(a, true);
+  const float scale = score_scale() * LOG2E;
+  Halves q[PANELS];
+  Sums out[PANELS] = {};
+  float top[] = {-INFINITE, -INFINITE}, sum[2] = {};
+  me.stream(
+      0, min(me.first + FORWARD_GROUPS, me.tiles),
+      [&](int t, unsigned stage) { me.fetch(stage, me.of(a.qkv, 3, K), t), me.fetch(stage + TILE_BYTES, me.of(a.qkv, 3, V), t); },
+      [&] { me.load(q, me.of(a.qkv, 3, Q)); },
+      [&](int t, unsigned stage, auto ask_next) {
+        if (t > me.tile) return ask_next();
+        Sums s;
+        start_dots(s, q, stage);
+        ask_next();
+        await(s);
+        if (t == me.tile) EACH_SUM if (me.column(n, i) > me.row(i / 2)) s[n][i] = -INFINITE;
+        float highest[] = {top[0], top[1]}, keep[2];
+        EACH_SUM highest[i / 2] = fmaxf(highest[i / 2], s[n][i]);
+        EACH_HALF {
+          highest[h] = quad_max(highest[h]);
+          keep[h] = fast_exp2((top[h] - highest[h]) * scale);
+          top[h] = highest[h], sum[h] *= keep[h];
+        }
+        EACH_SUM sum[i / 2] += s[n][i] = fast_exp2(fmaf(s[n][i], scale, -top[i / 2] * scale));
+        EACH_PANEL EACH_SUM out[p][n][i] *= keep[i / 2];
+        Halves weights;
+        round_sums(weights, s);
+        start_blend(out, weights, stage + TILE_BYTES);
+        await(out);
+      });
+  EACH_HALF {
+    sum[h] = quad_sum(sum[h]);
+    if (threadIdx.x % 4 == 0 && me.token(h) < a.context) me.scalars(a.lse)[me.token(h)] = top[h] * score_scale() + logf(sum[h]);
+  }
+  me.store(me.of(a.out), out, 1 / sum[0], 1 / sum[1]);
+}
+
+// backward_queries also leaves delta, each token's dout·out, for backward_keys.
+KERNEL(QUERY_GROUPS * 128, QUERY_BLOCKS) backward_queries(const __grid_constant__ attention_args a) {
+  Place<QUERY_GROUPS> me(a, true);
+  const float scale = score_scale() * LOG2E;
+  Halves q[PANELS], dout[PANELS];
+  Sums dq[PANELS] = {};
+  float lse[2] = {}, delta[2] = {};
+  me.stream(
+      0, min(me.first + QUERY_GROUPS, me.tiles),
+      [&](int t, unsigned stage) { me.fetch(stage, me.of(a.qkv, 3, K), t), me.fetch(stage + TILE_BYTES, me.of(a.qkv, 3, V), t); },
+      [&] {
+        Halves out[PANELS];
+        EACH_HALF if (me.token(h) < a.context) lse[h] = me.scalars(a.lse)[me.token(h)];
+        me.load(q, me.of(a.qkv, 3, Q)), me.load(dout, me.of(a.dout)), me.load(out, me.of(a.out));
+        EACH_HALF {
+          EACH_PANEL UNROLL for (int n = 0; n < 8; n++) {
+            float x[2], y[2];
+            unpack(TYPE, dout[p][n][h], x[0], x[1]), unpack(TYPE, out[p][n][h], y[0], y[1]);
+            delta[h] += x[0] * y[0] + x[1] * y[1];
+          }
+          delta[h] = quad_sum(delta[h]), lse[h] *= LOG2E;
+          if (threadIdx.x % 4 == 0 && me.token(h) < a.context) me.scalars(a.delta)[me.token(h)] = delta[h];
+        }
+      },
+      [&](int t, unsigned stage, auto ask_next) {
+        if (t > me.tile) return ask_next();
+        Sums s, dp;
+        start_dots(s, q, stage);
+        start_dots(dp, dout, stage + TILE_BYTES);
+        ask_next();
+        await<1>(s);
+        Sums prob;
+        EACH_SUM prob[n][i] = fast_exp2(fmaf(s[n][i], scale, -lse[i / 2]));
+        if (t == me.tile) EACH_SUM if (me.column(n, i) > me.row(i / 2)) prob[n][i] = 0;
+        await(dp);
+        EACH_SUM prob[n][i] *= dp[n][i] - delta[i / 2];
+        Halves ds;
+        round_sums(ds, prob);
+        start_blend(dq, ds, stage);
+        await(dq);
+      });
+  me.store(me.of(a.dqkv, 3, Q), dq, score_scale(), score_scale());
+}
+
+FN float2 shared_pair(unsigned at) {
+  float2 x;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "r"(at));
+  return x;
+}
+
+// key_gradients works on the transposed scores: a row is a key, and a column a query.
+template <bool DK, bool DV> FN void key_gradients(const attention_args &a) {
+  Place<KEY_GROUPS> me(a, false);
+  const float scale = score_scale() * LOG2E;
+  constexpr int LSE = 2 * TILE_BYTES, DELTA = LSE + 4 * SIDE;
+  Halves k[PANELS], v[PANELS];
+  Sums dk[PANELS] = {}, dv[PANELS] = {};
+  me.stream(
+      me.first, me.tiles,
+      [&](int t, unsigned stage) {
+        me.fetch(stage, me.of(a.qkv, 3, Q), t), me.fetch(stage + TILE_BYTES, me.of(a.dout), t);
+        if (int query = t * SIDE + threadIdx.x % SIDE; threadIdx.x < 2 * SIDE)
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(stage + LSE + 4 * threadIdx.x),
+                       "l"(me.scalars(threadIdx.x < SIDE ? a.lse : a.delta) + min(query, a.context - 1)), "r"(query < a.context ? 4 : 0));
+      },
+      [&] {
+        me.load(k, me.of(a.qkv, 3, K));
+        if (DK) me.load(v, me.of(a.qkv, 3, V));
+      },
+      [&](int t, unsigned stage, auto ask_next) {
+        if (t < me.tile) return ask_next();
+        Sums s, dp;
+        start_dots(s, k, stage);
+        if (DK) start_dots(dp, v, stage + TILE_BYTES);
+        ask_next();
+        await<DK>(s);
+        Sums prob;
+        UNROLL for (int n = 0; n < 8; n++) {
+          float2 lse = shared_pair(stage + LSE + 4 * me.column(n, 0));
+          UNROLL for (int i = 0; i < 4; i++) prob[n][i] = fast_exp2(fmaf(s[n][i], scale, -LOG2E * (i % 2 ? lse.y : lse.x)));
+        }
+        if (t == me.tile) EACH_SUM if (me.column(n, i) < me.row(i / 2)) prob[n][i] = 0;
+        Halves weights, ds;
+        if (DV) round_sums(weights, prob);
+        if (DK) {
+          await(dp);
+          UNROLL for (int n = 0; n < 8; n++) {
+            float2 delta = shared_pair(stage + DELTA + 4 * me.column(n, 0));
+            UNROLL for (int i = 0; i < 4; i++) prob[n][i] *= dp[n][i] - (i % 2 ? delta.y : delta.x);
+          }
+          round_sums(ds, prob);
+          start_blend(dk, ds, stage);
+        }
+        if (DV) start_blend(dv, weights, stage + TILE_BYTES), await(dv);
+        if (DK) await(dk);
+      });
+  if (DK) me.store(me.of(a.dqkv, 3, K), dk, score_scale(), score_scale());
+  if (DV) me.store(me.of(a.dqkv, 3, V), dv, 1, 1);
+}
+
+KERNEL(KEY_GROUPS * 128, KEY_BLOCKS) backward_keys(const __grid_constant__ attention_args a) {
+  if constexpr (PANELS == 1) {
+    key_gradients<true, true>(a);
+  } else {  // the registers hold only one gradient of a wide head
+    key_gradients<true, false>(a);
+    __syncthreads();
+    key_gradients<false, true>(a);
+  }
+}

@@ -1,0 +1,99 @@
+package cuda
+
+// #include "args.h"
+import "C"
+
+import (
+	"fmt"
+
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/device/cuda"
+	"github.com/drover-ml/drover/kernels"
+	"github.com/drover-ml/drover/kernels/internal/check"
+)
+
+const (
+	tileTokens = 64  // and the width of a panel
+	widestHead = 128 // that attention.cu takes
+)
+
+// pass is a kernel that both attention files have.
+type pass struct {
+	name, macro string
+	// groups of four warps share a block's tiles, and blocks should fit on a
+	// multiprocessor together, which limits the registers of a thread.
+	groups, blocks int
+}
+
+var (
+	forward         = pass{"forward", "FORWARD", 2, 2}
+	backwardQueries = pass{"backward_queries", "QUERY", 1, 3}
+	backwardKeys    = pass{"backward_keys", "KEY", 1, 2}
+)
+
+func attentionStages(u unit) int {
+	if u.width > tileTokens {
+		return 2
+	}
+	return knob("stages", 3)
+}
+
+func attentionDefines(u unit) string {
+	defines := fmt.Sprintf("HEAD=%d STAGES=%d", u.width, attentionStages(u))
+	for _, p := range []pass{forward, backwardQueries, backwardKeys} {
+		if u.width > tileTokens {
+			p.blocks = 1 // twice the sums need all the registers there are
+		}
+		defines += fmt.Sprintf(" %s_GROUPS=%d %[1]s_BLOCKS=%[3]d", p.macro, p.groups, p.blocks)
+	}
+	if u.portable {
+		defines += " PORTABLE"
+	}
+	return defines
+}
+
+// Attention implements kernels.Model.
+func (s *Set) Attention(a kernels.Attention) {
+	if s.admit(check.Attention(a), a.Out) {
+		args := attentionArgs(a)
+		s.attend(s.attentionUnit(a), forward, &args)
+	}
+}
+
+// AttentionBackward implements kernels.Model.
+func (s *Set) AttentionBackward(a kernels.AttentionBackward) {
+	if !s.admit(check.AttentionBackward(a), a.Out) {
+		return
+	}
+	u, args := s.attentionUnit(a.Attention, a.DQKV, a.DOut), attentionArgs(a.Attention)
+	args.dqkv, args.dout, args.delta = a.DQKV.Ptr(), a.DOut.Ptr(), s.floats(a.LogSumExp.Len())
+	s.attend(u, backwardQueries, &args)
+	s.attend(u, backwardKeys, &args)
+}
+
+func attentionArgs(a kernels.Attention) C.attention_args {
+	return C.attention_args{
+		qkv: a.QKV.Ptr(), out: a.Out.Ptr(), lse: a.LogSumExp.Ptr(), batch: C.i64(a.Batch), context: C.int(a.Context), heads: C.int(a.Heads),
+	}
+}
+
+func (s *Set) attentionUnit(a kernels.Attention, gradients ...device.Buffer) unit {
+	aligned := rowsUnit("", a.HeadWidth, a.Out, a.QKV).lanes > 1 && rowsUnit("", a.HeadWidth, a.Out, gradients...).lanes > 1
+	if aligned && a.Out.Type().Half() && a.HeadWidth <= widestHead {
+		return unit{file: "attention.cu", dtype: a.Out.Type(), width: a.HeadWidth, portable: s.portable}
+	}
+	return unit{file: "attention_plain.cu", dtype: a.Out.Type(), width: a.HeadWidth}
+}
+
+func (s *Set) attend(u unit, p pass, args *C.attention_args) {
+	heads, context := int(args.batch)*int(args.heads), int(args.context)
+	if u.file == "attention_plain.cu" {
+		launch(s, u, p.name, cuda.Grid{X: ceilDiv(heads*context, 4), Threads: 128}, args)
+		return
+	}
+	// STAGE_BYTES in attention.cu, and room to align the first stage.
+	tileBytes := ceilDiv(u.width, tileTokens) * tileTokens * tileTokens * 2
+	sharedBytes := attentionStages(u)*(2*tileBytes+1024) + 1024
+	grid := cuda.Grid{X: heads * ceilDiv(context, p.groups*tileTokens), Threads: 128 * p.groups}
+	cuda.Launch(s.stream, s.kernel(u, p.name, grid.Threads, sharedBytes).Kernel, grid, args)
+}

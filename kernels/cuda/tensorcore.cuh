@@ -1,0 +1,110 @@
+// Products of 64 × 64 matrices by a group of four warps, on Hopper's warp-group instructions or on the
+// warp-level ones of other GPUs. Both lay a matrix out in registers in the same way:
+//
+//   warp w has rows 16w to 16w + 15. Lane l has rows l/4 and l/4 + 8 of those, its two "halves", and in
+//   each 8 columns the pair from 2·(l%4).
+//
+// Needs TYPE, a half-precision type. PORTABLE asks for the warp-level instructions even on Hopper.
+#pragma once
+#include "common.cuh"
+
+#if TYPE == 1
+#define HALF "bf16"
+#else
+#define HALF "f16"
+#endif
+static_assert(DROVER_BF16 == 1);
+
+constexpr int SIDE = 64, PANEL_BYTES = SIDE * SIDE * 2;
+
+typedef float Sums[8][4];       // [8 columns][2·half + column in the pair]
+typedef unsigned Halves[8][2];  // [8 columns][half]: a pair in each word
+
+// The right-hand matrix is a panel in shared memory, aligned to 1 KiB, with rows of 128 bytes. The 16-byte
+// pieces of a row are permuted by its number, so that reading down a column meets every bank.
+FN unsigned panel_offset(int row, int piece) { return row * 128 + ((piece ^ row) & 7) * 16; }
+
+FN void round_sums(Halves &to, const Sums &from) {
+  UNROLL for (int n = 0; n < 8; n++) UNROLL for (int h = 0; h < 2; h++) to[n][h] = pack(TYPE, from[n][2 * h], from[n][2 * h + 1]);
+}
+
+// A product is begin_products, any number of multiply, end_products, and then await_products and settle
+// on each result before it is read. multiply<TRANSPOSED> does d = a·b, or a·bᵀ; it adds to d unless fresh.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(PORTABLE)
+
+FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FN void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING = 0> FN void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// settle stops the compiler from moving work on registers across the instructions above.
+FN void settle(Sums &d) { UNROLL for (int n = 0; n < 8; n++) UNROLL for (int i = 0; i < 4; i++) asm volatile("" : "+f"(d[n][i])::"memory"); }
+FN void settle(Halves &a) { UNROLL for (int n = 0; n < 8; n++) UNROLL for (int h = 0; h < 2; h++) asm volatile("" : "+r"(a[n][h])::"memory"); }
+
+// offer_panels shows this thread's writes to the tensor cores, which read shared memory by another path.
+FN void offer_panels() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <bool TRANSPOSED, int DEPTH = SIDE> FN void multiply(Sums &d, const Halves &a, unsigned panel, bool fresh) {
+  // The 128-byte permutation, and 1 KiB from each 8 rows to the next.
+  constexpr unsigned long long LAYOUT = 1ull << 62 | 64ull << 32 | 64ull << 16;
+#define FOUR(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
+  UNROLL for (int k = 0; k < (DEPTH + 15) / 16; k++)
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21,"
+                 " %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, add, 1, 1, %38;}"
+                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+                 : "r"(a[2 * k][0]), "r"(a[2 * k][1]), "r"(a[2 * k + 1][0]), "r"(a[2 * k + 1][1]),
+                   "l"(LAYOUT | ((panel & 0x3ffff) / 16 + k * (TRANSPOSED ? 2 : 128))), "r"((int)(k > 0 || !fresh)), "n"(TRANSPOSED ? 0 : 1));
+#undef FOUR
+}
+
+#else
+
+FN void begin_products() {}
+FN void end_products() {}
+template <int PENDING = 0> FN void await_products() {}
+FN void settle(Sums &) {}
+FN void settle(Halves &) {}
+FN void offer_panels() {}
+
+template <bool TRANSPOSED, int DEPTH = SIDE> FN void multiply(Sums &d, const Halves &a, unsigned panel, bool fresh) {
+  int lane = threadIdx.x % 32;
+  if (fresh) UNROLL for (int n = 0; n < 8; n++) UNROLL for (int i = 0; i < 4; i++) d[n][i] = 0;
+  UNROLL for (int k = 0; k < (DEPTH + 15) / 16; k++) UNROLL for (int n = 0; n < 8; n += 2) {
+    unsigned b[4];  // 16 deep, for two groups of 8 columns
+    if (TRANSPOSED)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                   : "r"(panel + panel_offset(8 * (n + lane / 16) + lane % 8, 2 * k + lane / 8 % 2)));
+    else
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                   : "r"(panel + panel_offset(16 * k + lane % 16, n + lane / 16)));
+    UNROLL for (int i = 0; i < 2; i++)
+      asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(d[n + i][0]), "+f"(d[n + i][1]), "+f"(d[n + i][2]), "+f"(d[n + i][3])
+          : "r"(a[2 * k][0]), "r"(a[2 * k][1]), "r"(a[2 * k + 1][0]), "r"(a[2 * k + 1][1]), "r"(b[2 * i]), "r"(b[2 * i + 1]));
+  }
+}
+
+#endif
+
+// transpose_quad trades words among the four lanes that share a row: word j of lane l becomes word l of
+// lane j. It turns 16 neighbouring bytes for each lane into the layout above, and back.
+FN void transpose_quad(unsigned (&x)[4]) {
+  UNROLL for (int gap = 1; gap <= 2; gap *= 2) UNROLL for (int j = 0; j < 4; j++) if (!(j & gap)) {
+    bool upper = threadIdx.x & gap;
+    unsigned got = __shfl_xor_sync(~0u, upper ? x[j] : x[j + gap], gap);
+    x[j] = upper ? got : x[j], x[j + gap] = upper ? x[j + gap] : got;
+  }
+}
+
+FN float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+FN float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
