@@ -322,7 +322,7 @@ func (o *Optimizer) Close() error {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(o.life), closeTimeout)
 		defer cancel()
 		// A stream's own failure was Step's to report.
-		if o.side.Sync(ctx) != nil && ctx.Err() != nil {
+		if errors.Join(o.side.Sync(ctx), o.main.Sync(ctx)) != nil && ctx.Err() != nil {
 			errs = append(errs, fmt.Errorf("optimizer: its communication had not ended %v after Close; has another rank stopped?", closeTimeout))
 			o.comm.Abort(errs[0])
 		}
