@@ -1,0 +1,50 @@
+package cuda
+
+import (
+	"testing"
+
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/cudatest"
+	"github.com/drover-ml/drover/kernels"
+	"github.com/drover-ml/drover/kernels/kerneltest"
+)
+
+func open(t *testing.T) (device.Device, *Set) {
+	dev := cudatest.Open(t)
+	set, err := New(dev)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := set.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return dev, set
+}
+
+func TestGPUArrays(t *testing.T) {
+	dev, set := open(t)
+	kerneltest.Arrays(t, dev, set)
+}
+
+func TestGPUModel(t *testing.T) {
+	dev, set := open(t)
+	kerneltest.Model(t, dev, set)
+}
+
+// Hopper runs the other GPUs' instructions too, so one machine covers both kinds of attention.
+func TestGPUModelWithoutHoppersInstructions(t *testing.T) {
+	dev, set := open(t)
+	set.portable = true
+	kerneltest.Model(t, dev, set)
+}
+
+func TestGPUOptimizer(t *testing.T) {
+	dev, set := open(t)
+	kerneltest.Optimizer(t, dev, set)
+}
+
+func TestGPURefusals(t *testing.T) {
+	kerneltest.Refusals(t, func(t *testing.T) (device.Device, kernels.Set) { return open(t) })
+}

@@ -1,0 +1,55 @@
+#!/bin/bash
+# Runs the GPU tests on a machine that has no Go.
+#
+#   scripts/gpu-test.sh build DIR              where Go is: puts the launcher and the test binaries in DIR
+#   scripts/gpu-test.sh run DIR [PACKAGE...]   where the GPU is, in a copy of the checkout: runs them
+#   scripts/gpu-test.sh sanitize DIR [TOOL...] there too: the kernels' tests under compute-sanitizer
+#
+# A test that skips counts as a failure. Each package's output is kept in $LOGS, by default DIR/logs.
+set -euo pipefail
+usage() { sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; }
+[ $# -ge 2 ] || usage
+mode=$1 dir=$(realpath -m "$2")
+shift 2
+logs=$(realpath -m "${LOGS:-$dir/logs}")
+cd "$(dirname "$0")/.."
+
+binary() { echo "$dir/${1//\//-}.test"; }
+packages() { grep -rl --include='*_test.go' '^func TestGPU' -- * | xargs -n1 dirname | sort -u; }
+
+# check NAME PACKAGE COMMAND... runs a test binary in its package's folder and judges its output.
+check() {
+  local name=$1 package=$2 log=$logs/${1//\//-}.log start=$SECONDS
+  shift 2
+  if (cd "$package" && "$@") >"$log" 2>&1 && grep -q '^--- PASS' "$log" && ! grep -q -- '--- SKIP' "$log"; then
+    echo "ok    $name: $(grep -c -- '--- PASS' "$log") passed in $((SECONDS - start)) s"
+  else
+    echo "FAIL  $name after $((SECONDS - start)) s; see $log"
+    grep -E -- '--- (FAIL|SKIP)|^panic|ERROR SUMMARY' "$log" | head -n 20 || true
+    status=1
+  fi
+}
+
+status=0
+export DROVER_REQUIRE_GPU=1 DROVER_TEST_LAUNCHER=$dir/launcher
+case $mode in
+build)
+  go build -ldflags='-s -w' -o "$dir/launcher" ./launcher
+  for package in ${*:-$(packages)}; do go test -c -ldflags='-s -w' -o "$(binary "$package")" "./$package"; done
+  ;;
+run)
+  mkdir -p "$logs"
+  for package in ${*:-$(packages)}; do
+    check "$package" "$package" "$(binary "$package")" -test.v -test.run '^TestGPU' -test.timeout "${TIMEOUT:-10m}"
+  done
+  ;;
+sanitize)
+  mkdir -p "$logs"
+  for tool in ${*:-memcheck racecheck synccheck}; do
+    check "$tool" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 \
+      "$(binary kernels/cuda)" -test.v -test.short -test.run '^TestGPU(Arrays|Model|Optimizer)' -test.timeout "${TIMEOUT:-10m}"
+  done
+  ;;
+*) usage ;;
+esac
+exit $status
