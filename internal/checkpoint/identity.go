@@ -31,7 +31,8 @@ func (t Tensor) Len() int {
 	return n
 }
 
-func (id *Identity) checkTensors() error {
+// Check reports whether a checkpoint can hold the tensors.
+func (id Identity) Check() error {
 	if len(id.Tensors) > maxTensors {
 		return fmt.Errorf("%d tensors, and the limit is %d", len(id.Tensors), maxTensors)
 	}

@@ -111,7 +111,7 @@ func (s *Store) load(ctx context.Context, manifest []byte, prepare func(*Manifes
 
 	var own []byte
 	if s.leads() {
-		own, failure = reader.ownState()
+		own, failure = reader.Own()
 	}
 	if own, err = s.peers.announce(ctx, own, failure); err != nil {
 		return nil, err
@@ -197,20 +197,4 @@ func (s *Store) serve(ctx context.Context, r *Reader) error {
 		}
 	}
 	return nil
-}
-
-// ownState reads the trainer's own state.
-func (r *Reader) ownState() ([]byte, error) {
-	if r.State == nil {
-		return nil, nil
-	}
-	state := make([]byte, 0, r.State.Bytes)
-	for i := range r.State.Checksums {
-		data, err := r.block(block{len(r.Shards), i})
-		if err != nil {
-			return nil, err
-		}
-		state = append(state, data...)
-	}
-	return state, nil
 }

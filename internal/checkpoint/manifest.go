@@ -15,7 +15,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"math"
 	"path/filepath"
 	"slices"
 )
@@ -75,10 +74,13 @@ type Manifest struct {
 
 // Clock is what an optimizer remembers beside its slots.
 type Clock struct {
-	Applied    int64   `json:"applied"`
-	LossScale  float32 `json:"loss_scale"`
-	SoundRun   int64   `json:"sound_run"`
-	SkippedRun int64   `json:"skipped_run"`
+	Applied    int64 `json:"applied"`
+	SkippedRun int64 `json:"skipped_run"`
+	SoundRun   int64 `json:"sound_run"`
+	// LossScale is the dynamic loss scale, or 0 if it is fixed.
+	LossScale float32 `json:"loss_scale,omitempty"`
+	// Missed, if present, is how many applied steps each tensor sat out.
+	Missed []int64 `json:"missed,omitempty"`
 }
 
 // Run is what the training loop remembers.
@@ -169,7 +171,7 @@ func parseManifest(data []byte) (*Manifest, error) {
 	if err := json.Unmarshal(e.Body, m); err != nil {
 		return nil, damaged("%s: %v", manifestName, err)
 	}
-	if err := errors.Join(m.checkHeader(), m.checkTensors()); err != nil {
+	if err := errors.Join(m.checkHeader(), m.Check()); err != nil {
 		return nil, damaged("%s: %v", manifestName, err)
 	}
 	if err := m.index(); err != nil {
@@ -179,14 +181,15 @@ func parseManifest(data []byte) (*Manifest, error) {
 }
 
 func (m *Manifest) checkHeader() error {
-	scale := float64(m.Clock.LossScale)
 	switch {
 	case m.Version < 1:
 		return fmt.Errorf("format version %d", m.Version)
 	case m.Step < 0 || m.Clock.Applied < 0 || (m.Run != nil && (m.Run.Samples < 0 || m.Run.Choices.MicroBatch < 0)):
 		return errors.New("a negative count of steps or samples")
-	case scale <= 0 || math.IsInf(scale, 0):
-		return fmt.Errorf("a loss scale of %v", scale)
+	case m.Clock.LossScale < 0:
+		return fmt.Errorf("a loss scale of %v", m.Clock.LossScale)
+	case m.Clock.Missed != nil && len(m.Clock.Missed) != len(m.Tensors):
+		return fmt.Errorf("%d counts of missed steps for %d tensors", len(m.Clock.Missed), len(m.Tensors))
 	case m.BlockBytes < elementBytes || m.BlockBytes > maxBlockBytes || m.BlockBytes%elementBytes != 0:
 		return fmt.Errorf("blocks of %d bytes", m.BlockBytes)
 	case len(m.Slots) > maxSlots || !slices.Contains(m.Slots, Weight):

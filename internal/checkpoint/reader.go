@@ -101,6 +101,22 @@ func (r *Reader) Read(tensor int, slot string, first int, dst []float32) error {
 	return nil
 }
 
+// Own returns the trainer's own state, or nil if it saved none.
+func (r *Reader) Own() ([]byte, error) {
+	if r.State == nil {
+		return nil, nil
+	}
+	state := make([]byte, 0, r.State.Bytes)
+	for i := range r.State.Checksums {
+		data, err := r.block(block{len(r.Shards), i})
+		if err != nil {
+			return nil, err
+		}
+		state = append(state, data...)
+	}
+	return state, nil
+}
+
 func (r *Reader) verifyWeights() error {
 	var spans []span
 	for i, t := range r.Tensors {

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"time"
-
 )
 
 // Request is one checkpoint to save. Only rank 0's fields after Step count.

@@ -55,7 +55,7 @@ type Store struct {
 
 // NewStore finds out which ranks share rank 0's disk.
 func NewStore(ctx context.Context, cfg Config) (*Store, error) {
-	if err := cfg.Identity.checkTensors(); err != nil {
+	if err := cfg.Identity.Check(); err != nil {
 		return nil, Refusal{err}
 	}
 	s := &Store{Config: cfg, folder: folderOf(cfg.Out), peers: peers{cfg.Comm}}
