@@ -70,6 +70,8 @@ type Step struct {
 	PhaseMS map[string]Float `json:"phase_ms,omitempty"`
 	// RankMS is, by rank, the time spent working and not waiting for others.
 	RankMS []Float `json:"rank_ms,omitempty"`
+	// PeakBytes is the most device memory that any rank has had in use.
+	PeakBytes int64 `json:"peak_bytes,omitempty"`
 	// TrustRatios holds LAMB's ratios by tensor name.
 	TrustRatios map[string]Float `json:"trust_ratios,omitempty"`
 }

@@ -11,6 +11,10 @@ import (
 	"github.com/drover-ml/drover/optim"
 )
 
+// Extras is how many numbers of the training loop ride in each step's all-reduce
+// of the norm: two votes and the loss. A model's own metrics come on top.
+const Extras = 3
+
 // Precision returns the type that a job computes in.
 func Precision(cfg *job.Config, onGPU bool) device.DType {
 	switch {

@@ -1,0 +1,308 @@
+package worker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/backend"
+	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/metrics"
+	"github.com/drover-ml/drover/internal/session"
+	"github.com/drover-ml/drover/kernels"
+)
+
+// Options says how a program joins its job. The zero value works.
+type Options struct {
+	// Out is the job's folder, for its logs, metrics and checkpoints; by default
+	// the launcher's -out. Under mpirun, srun or torchrun it is also
+	// where the ranks find each other.
+	Out string
+	// Device is "cpu", "cuda", or "auto" or "": a GPU if the machine has one.
+	Device string
+	// Identity holds settings that every rank must share. Ranks that differ are
+	// refused, and told where.
+	Identity map[string]string
+	// Stops says that the program calls [Group.Vote], and so stops cleanly by
+	// itself when it is asked to. Otherwise SIGTERM and SIGINT just end it.
+	Stops bool
+	// Embedded is for a process that belongs to another program, such as Python.
+	// Its signals and its choice of cores are then left alone.
+	Embedded bool
+}
+
+// Group is one rank's membership of a job, with its device. One goroutine at a
+// time may use it.
+type Group struct {
+	session *session.Session
+	backend *backend.Group
+	// control is on host memory, so that it never queues behind training.
+	control *collective.Comm
+
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+
+	optimizers  []*Optimizer
+	checkpoints []*Checkpoints
+	announced   bool
+	// phase and step are what the watchdog was last told.
+	phase atomic.Int32
+	step  atomic.Int64
+	// agreed is set once all ranks have ended the job together, so that none is
+	// left waiting for this one.
+	agreed bool
+}
+
+// Join meets the job's other ranks, however they were started, and opens this
+// rank's device. A program that nothing started as a rank is a job of one.
+// Ending ctx fails the group.
+func Join(ctx context.Context, o Options) (*Group, error) {
+	s, err := session.Join(ctx, session.Options{
+		Out: o.Out, Device: cmp.Or(o.Device, "auto"), Order: backend.Order, Identity: o.Identity, OwnProcess: !o.Embedded, Stops: o.Stops,
+	})
+	if err != nil {
+		return nil, err
+	}
+	g := &Group{session: s}
+	g.ctx, g.cancel = context.WithCancelCause(s.Context())
+	// Every rank may have something of its own to say about its transport.
+	g.backend, err = backend.Connect(g.ctx, s, func(text string) { _ = s.Emit(metrics.Warning{Text: text}) })
+	if errors.Is(err, backend.ErrUnusable) {
+		err = exit.Usage(err)
+	}
+	if err != nil {
+		g.cancel(err)
+		return nil, s.Close(err)
+	}
+	s.WatchCalls(g.backend.Comm.History)
+	if g.control, err = g.backend.Side(g.ctx, "control"); err != nil {
+		return nil, g.Close(err)
+	}
+	return g, nil
+}
+
+// Rank returns this rank's number, from 0.
+func (g *Group) Rank() int { return g.session.Rank() }
+
+// World returns the number of ranks.
+func (g *Group) World() int { return g.session.World() }
+
+// LocalRank returns this rank's number among those of its host.
+func (g *Group) LocalRank() int { return g.session.LocalRank() }
+
+// Context ends, with the cause, when the group fails or is closed.
+func (g *Group) Context() context.Context { return g.ctx }
+
+// Device returns this rank's device: a *cuda.Device on a GPU.
+func (g *Group) Device() device.Device { return g.backend.Device }
+
+// Kernels returns the device's built-in kernels.
+func (g *Group) Kernels() kernels.Set { return g.backend.Kernels }
+
+// Comm returns the collectives of all ranks, on the device's memory.
+func (g *Group) Comm() *collective.Comm { return g.backend.Comm }
+
+// Progress is what a step of a program's own loop adds to metrics.jsonl.
+type Progress struct {
+	Step               int // from 1
+	Loss, LR, GradNorm float64
+	TokensPerSecond    float64
+	Skipped            bool
+	Metrics            map[string]float64
+}
+
+// Log records a step, for the launcher's display and its report. Rank 0's
+// numbers are kept, and no rank waits for another.
+func (g *Group) Log(p Progress) error {
+	g.progress(session.Working, p.Step)
+	if err := errors.Join(g.sound(), g.announce(metrics.Start{ResumedFrom: int64(max(p.Step-1, 0))})); err != nil {
+		return err
+	}
+	return g.emit(metrics.Step{
+		Step: int64(p.Step), Loss: metrics.Float(p.Loss), LR: metrics.Float(p.LR), GradNorm: metrics.Float(p.GradNorm),
+		TokensPerS: metrics.Float(p.TokensPerSecond), Skipped: p.Skipped, Metrics: floats(p.Metrics),
+	})
+}
+
+// LogEval records an evaluation after a step, as Log does.
+func (g *Group) LogEval(step int, loss float64, own map[string]float64) error {
+	g.Alive()
+	if err := g.sound(); err != nil {
+		return err
+	}
+	return g.emit(metrics.Eval{Step: int64(step), ValLoss: metrics.Float(loss), Metrics: floats(own)})
+}
+
+func floats(values map[string]float64) map[string]metrics.Float {
+	converted := make(map[string]metrics.Float, len(values))
+	for name, v := range values {
+		converted[name] = metrics.Float(v)
+	}
+	return converted
+}
+
+// Alive tells the watchdog that this rank is getting on. An Optimizer's steps do
+// so already; it is for long work between them, such as an evaluation.
+func (g *Group) Alive() { g.progress(session.Working, int(g.step.Load())) }
+
+func (g *Group) progress(phase session.Phase, step int) {
+	g.phase.Store(int32(phase))
+	g.step.Store(int64(step))
+	g.session.Progress(phase, int64(step))
+}
+
+// storeProgress counts a checkpoint's blocks as this rank's progress, but only
+// while the rank waits for them: in the background they would hide a hang.
+func (g *Group) storeProgress() {
+	if phase := session.Phase(g.phase.Load()); phase == session.Starting || phase == session.Saving {
+		g.session.Progress(phase, g.step.Load())
+	}
+}
+
+// Requests is what the job has been asked to do, by a signal to the launcher or
+// to any rank.
+type Requests struct {
+	// Checkpoint is set after SIGUSR1, and together with Stop.
+	Checkpoint bool
+	// Stop is set after SIGTERM or SIGINT. It is the error to end with.
+	Stop error
+}
+
+// Vote returns the same Requests on every rank. All call it at the same point of
+// their loop. It waits for the other ranks, but not for the device.
+func (g *Group) Vote() (Requests, error) {
+	stop, save := g.session.Requests()
+	votes := []int64{int64(stop), int64(ballot(save))}
+	if err := g.control.Do(g.ctx, collective.AllReduce(device.Of(votes), device.Of(votes), collective.Max)); err != nil {
+		return Requests{}, err
+	}
+	if votes[0] != 0 {
+		return Requests{Checkpoint: true, Stop: exit.Signal(syscall.Signal(votes[0]))}, nil
+	}
+	return Requests{Checkpoint: votes[1] != 0}, nil
+}
+
+// Close leaves the job, and releases the device and all that was made on it. err
+// says why: nil if the program has finished. Unless that is a failure, Close
+// first waits for the work and the checkpoints that are under way. It returns
+// the job's outcome, for [Exit].
+func (g *Group) Close(err error) error {
+	if _, stopped := exit.Signaled(err); !g.agreed && (err == nil || stopped) {
+		if failure := g.settle(); failure != nil {
+			err = failure
+		} else {
+			g.agreed = true
+		}
+	}
+	g.abortUnlessAgreed(err)
+	var closing []error
+	for _, c := range g.checkpoints {
+		closing = append(closing, c.close())
+	}
+	for _, o := range g.optimizers {
+		closing = append(closing, o.Optimizer.Close())
+	}
+	closing = append(closing, g.backend.Close())
+	if err == nil {
+		err = errors.Join(closing...)
+	}
+	err = g.session.Close(err)
+	g.cancel(collective.ErrClosed)
+	return err
+}
+
+// settle waits for all that this rank has under way.
+func (g *Group) settle() error {
+	for _, c := range g.checkpoints {
+		if err := c.Wait(); err != nil {
+			return err
+		}
+	}
+	for _, o := range g.optimizers {
+		o.NeedAll()
+	}
+	return g.Device().Stream().Sync(g.ctx)
+}
+
+// together returns an outcome that every rank has reached, once all have, so
+// that none takes another's leaving for a failure.
+func (g *Group) together(outcome error) error {
+	if err := g.settle(); err != nil {
+		return err
+	}
+	if err := g.control.Do(g.ctx, collective.Barrier()); err != nil {
+		return err
+	}
+	g.agreed = true
+	return outcome
+}
+
+// abortUnlessAgreed tells the other ranks of a failure, and releases this rank's
+// own goroutines from their waits.
+func (g *Group) abortUnlessAgreed(err error) {
+	if err != nil && !g.agreed {
+		g.backend.Abort(err)
+		g.cancel(err)
+	}
+}
+
+// sound returns nil if no collective of this rank's has been cut short so far.
+func (g *Group) sound() error {
+	if err := g.backend.Comm.Err(); err != nil {
+		return err
+	}
+	return context.Cause(g.ctx)
+}
+
+// emit writes an event that all ranks have in common.
+func (g *Group) emit(e metrics.Event) error {
+	if g.Rank() != 0 {
+		return nil
+	}
+	return g.session.Emit(e)
+}
+
+// warn says something that all ranks have in common. If it cannot be written,
+// nor can the next step's event, which ends the job.
+func (g *Group) warn(text string) { _ = g.emit(metrics.Warning{Text: text}) }
+
+// announce writes the group's one start event.
+func (g *Group) announce(e metrics.Start) error {
+	if g.announced {
+		return nil
+	}
+	g.announced = true
+	e.World, e.Device, e.Collective = g.World(), g.backend.Kind, g.Comm().Name()
+	e.Ranks, e.Epoch = g.session.Ranks(), g.session.Epoch()
+	return g.emit(e)
+}
+
+// hostRanks returns the largest group size that leaves no group across two hosts.
+func (g *Group) hostRanks() int {
+	counts := map[string]int{}
+	for _, host := range g.session.Hosts() {
+		counts[host]++
+	}
+	divisor := 0
+	for _, n := range counts {
+		for n != 0 {
+			divisor, n = n, divisor%n
+		}
+	}
+	return divisor
+}
+
+// sharers returns how many ranks use this rank's GPU, or its host's memory.
+func (g *Group) sharers() (n int) {
+	ranks, hosts := g.session.Ranks(), g.session.Hosts()
+	for i, r := range ranks {
+		if r.GPU == ranks[g.Rank()].GPU && (r.GPU != "" || hosts[i] == hosts[g.Rank()]) {
+			n++
+		}
+	}
+	return n
+}

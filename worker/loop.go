@@ -1,0 +1,390 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/checkpoint"
+	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/recipe"
+	"github.com/drover-ml/drover/internal/session"
+	"github.com/drover-ml/drover/optim"
+)
+
+// The numbers that ride in each step's all-reduce of the norm. The model's own
+// metrics follow the loss.
+const (
+	stopVotes = 0
+	saveVotes = 1
+	lossExtra = recipe.Extras - 1
+)
+
+const (
+	// skipLimit is how many non-finite steps on end stop the job. A loss scale
+	// that starts at 2¹⁵ is down to 1 well before.
+	skipLimit = 25
+	// About this many steps of a job have their time broken down, and this many
+	// report trust ratios, unless the model has more than mostRatios tensors.
+	detailedSteps = 100
+	ratioSteps    = 20
+	mostRatios    = 2000
+)
+
+// trainer is one rank's run of a job.
+//
+// The host stays a step ahead of the device: it queues step n, and only then
+// waits for the report of step n−1, so a GPU always has a whole step to work on.
+// Whatever the ranks must do together, they decide from that report, which is
+// the same on all of them, and so they all do it after step n.
+type trainer struct {
+	*declared
+	group *Group
+
+	plan     plan
+	opt      *optim.Optimizer
+	adapted  []int // the tensors that have a trust ratio
+	saver    *checkpoint.Saver
+	ledger   *ledger
+	timeline timeline
+	resumed  *checkpoint.Run // nil for a new job
+
+	first   int   // the step that this run carries on from
+	step    int   // the last one queued
+	samples int64 // the index of the next sample
+	batch   Batch
+	// lastSave is when a checkpoint was last begun or voted for.
+	lastSave time.Time
+
+	collected int // the last step whose report has been read
+	flights   [3]flight
+
+	// Evaluation adds to totals on the device, and reads them in pinnedTotals.
+	totals, pinnedTotals device.Buffer
+}
+
+// flight is a step from when it is queued until its report has been acted on.
+type flight struct {
+	// computed follows its last backward pass, and ended its update. It began
+	// where the step before it ended.
+	computed, ended device.Event
+	detailed        bool
+	ratios          []float32
+
+	stop, save bool // the ranks' votes
+	skippedRun int
+}
+
+func (t *trainer) flight(step int) *flight { return &t.flights[step%len(t.flights)] }
+
+func (t *trainer) run() error {
+	if err := t.setUp(); err != nil {
+		return err
+	}
+	if t.step < t.cfg.Steps {
+		if err := t.start(); err != nil {
+			return err
+		}
+		if err := t.train(); err != nil {
+			return err
+		}
+	}
+	return t.finish()
+}
+
+// train runs to the job's last step, and leaves a checkpoint of it.
+func (t *trainer) train() error {
+	for {
+		if err := t.queueStep(); err != nil {
+			return err
+		}
+		if err := t.collectReady(); err != nil {
+			return err
+		}
+		late := t.flight(t.step - 1)
+		last := t.step == t.cfg.Steps
+		if late.skippedRun >= skipLimit {
+			return t.diverged(t.step-1, late.skippedRun)
+		}
+		if t.spec.EvalSamples > 0 && (last || every(t.step, t.cfg.Eval.Every)) {
+			if err := t.evaluate(); err != nil {
+				return err
+			}
+		}
+		if t.timeline.tracing && (last || late.stop || t.step == t.first+traceSteps) {
+			if err := t.writeTrace(); err != nil {
+				return err
+			}
+		}
+		if last || late.stop {
+			return t.saveAndEnd(last)
+		}
+		// Steps that are skipped on end leave the state as it is, so there is
+		// nothing new to save.
+		due := every(t.step, t.cfg.Checkpoint.Every.Steps) && late.skippedRun < 2
+		if due || late.save || every(t.step, t.cfg.Checkpoint.KeepEvery) {
+			if err := t.save(); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func every(step, interval int) bool { return interval > 0 && step%interval == 0 }
+
+// queueStep queues the next step: this rank's micro-batches, then the update.
+func (t *trainer) queueStep() error {
+	t.step++
+	main, f := t.group.Device().Stream(), t.flight(t.step)
+	f.detailed = t.step-t.first <= 10 || every(t.step, max(t.cfg.Steps/detailedSteps, 10))
+	t.timeline.step, t.timeline.on = t.step, f.detailed || t.timeline.tracing
+
+	first, share := part(t.cfg.Data.Batch, t.group.World(), t.group.Rank())
+	rounds := ceilDiv(share, t.plan.microBatch)
+	if rounds == 0 { // a rank with no sample takes part with a gradient of zero
+		t.opt.Begin(true)
+	}
+	for round := range rounds {
+		t.group.progress(session.Stepping, t.step)
+		at, n := part(share, rounds, round)
+		t.batch.Step, t.batch.First, t.batch.Samples = t.step, t.samples+int64(first+at), n
+		t.opt.Begin(round == rounds-1)
+		if err := t.gradients(); err != nil {
+			return t.modelError(err)
+		}
+	}
+	t.samples += int64(t.cfg.Data.Batch)
+	t.group.progress(session.Stepping, t.step)
+	main.Record(f.computed)
+
+	t.vote()
+	t.saver.Fence() // the update must not overtake the snapshot of the step before
+	if err := t.opt.Step(t.group.Context()); err != nil {
+		return err
+	}
+	main.Record(f.ended)
+	return errors.Join(t.readRatios(f), t.saver.Err())
+}
+
+func (t *trainer) gradients() error {
+	if !t.spec.Overlaps {
+		t.opt.NeedAll()
+	}
+	end := t.timeline.begin(t.group.Device().Stream(), "forward and backward", -1)
+	err := t.model.Gradients(&t.batch)
+	end()
+	if err != nil || t.spec.Overlaps {
+		return err
+	}
+	for i := len(t.spec.Tensors) - 1; i >= 0; i-- {
+		if !t.spec.Tensors[i].Sparse {
+			t.opt.Ready(i)
+		}
+	}
+	return nil
+}
+
+// modelError keeps status 2 for what is found before any training.
+func (t *trainer) modelError(err error) error {
+	if err = fmt.Errorf("step %d: %w", t.step, err); exit.Code(err) == exit.BadUsage {
+		return exit.Fatal(err)
+	}
+	return err
+}
+
+// vote puts this rank's wishes into the step. A signal may reach any one rank,
+// but only rank 0's clock counts for checkpoints by time.
+func (t *trainer) vote() {
+	stop, save := t.group.session.Requests()
+	if interval := t.cfg.Checkpoint.Every.Time; interval > 0 && t.group.Rank() == 0 && time.Since(t.lastSave) >= interval {
+		// The vote takes effect a step late, and that step must not vote again.
+		save, t.lastSave = true, time.Now().Add(24*time.Hour)
+	}
+	t.opt.SetExtra(stopVotes, ballot(stop != 0))
+	t.opt.SetExtra(saveVotes, ballot(save))
+}
+
+func ballot(yes bool) float64 {
+	if yes {
+		return 1
+	}
+	return 0
+}
+
+// readRatios fetches LAMB's trust ratios now and then. It waits for the device.
+func (t *trainer) readRatios(f *flight) (err error) {
+	f.ratios = nil
+	if len(t.adapted) > 0 && (t.step == t.cfg.Steps || every(t.step, max(t.cfg.Steps/ratioSteps, 50))) {
+		f.ratios, err = t.opt.Ratios(t.group.Context())
+	}
+	return err
+}
+
+// collectReady waits for the step before the one just queued, and takes that
+// one too if it has already ended, as it has on a CPU.
+func (t *trainer) collectReady() error {
+	if err := t.collect(t.step - 1); err != nil {
+		return err
+	}
+	if ended, err := t.flight(t.step).ended.Reached(); !ended || err != nil {
+		return err
+	}
+	return t.collect(t.step)
+}
+
+// collect waits for the reports up to a step, and posts them to the ledger.
+func (t *trainer) collect(upTo int) error {
+	ctx := t.group.Context()
+	for t.collected < upTo {
+		t.collected++
+		f, began := t.flight(t.collected), t.flight(t.collected-1).ended
+		if err := f.ended.Sync(ctx); err != nil {
+			return err
+		}
+		report, err := t.opt.Report(ctx, t.step-t.collected)
+		if err == nil {
+			err = t.group.sound()
+		}
+		if err != nil {
+			return err
+		}
+		f.stop, f.save, f.skippedRun = report.Extras[stopVotes] > 0, report.Extras[saveVotes] > 0, int(report.State.SkippedRun)
+
+		e, err := t.ledger.blank()
+		if err != nil {
+			return err
+		}
+		e.step, e.at, e.tokens = t.collected, time.Now(), float64(t.cfg.Data.Batch*t.spec.Tokens)
+		copy(e.sums, report.Extras[lossExtra:])
+		e.rate, e.norm, e.skipped, e.clock = report.Rate, report.GradNorm, report.Skipped, checkpoint.Clock(report.State)
+		e.detailed, e.ratios = f.detailed, f.ratios
+		if e.took, err = f.ended.Since(began); err != nil {
+			return err
+		}
+		if e.compute, err = f.computed.Since(began); err != nil {
+			return err
+		}
+		spent, err := t.timeline.harvest(t.collected)
+		if err != nil {
+			return err
+		}
+		e.compute, e.optimizer = e.compute-spent.gathering, spent.optimizer
+		t.ledger.post(e)
+	}
+	return nil
+}
+
+// drain waits until every step so far is in the metrics, on every rank's word.
+func (t *trainer) drain() error {
+	if err := t.collect(t.step); err != nil {
+		return err
+	}
+	return t.ledger.flush()
+}
+
+// restartClock leaves what has happened since the last step out of the next one's time.
+func (t *trainer) restartClock() { t.group.Device().Stream().Record(t.flight(t.step).ended) }
+
+// evaluate measures the loss on all of the validation data.
+func (t *trainer) evaluate() error {
+	if err := t.collect(t.step); err != nil {
+		return err
+	}
+	began, main := time.Now(), t.group.Device().Stream()
+	main.Zero(t.totals)
+	t.opt.NeedAll()
+	b := Batch{Step: t.step, Loss: t.totals.Slice(0, 1), Metrics: t.totals.Slice(1, t.totals.Len())}
+	first, share := part(t.spec.EvalSamples, t.group.World(), t.group.Rank())
+	for at := 0; at < share; at += t.plan.microBatch {
+		t.group.progress(session.Evaluating, t.step)
+		b.First, b.Samples = int64(first+at), min(t.plan.microBatch, share-at)
+		if err := t.model.(Evaluator).Evaluate(&b); err != nil {
+			return t.modelError(fmt.Errorf("evaluation: %w", err))
+		}
+		if err := t.group.sound(); err != nil {
+			return err
+		}
+	}
+	main.Copy(t.pinnedTotals, t.totals)
+	if err := main.Sync(t.group.Context()); err != nil {
+		return err
+	}
+	if err := t.group.sound(); err != nil {
+		return err
+	}
+	e, err := t.ledger.blank()
+	if err != nil {
+		return err
+	}
+	e.step, e.isEval, e.took, e.tokens = t.step, true, time.Since(began), float64(t.spec.EvalSamples)*float64(t.spec.Tokens)
+	copy(e.sums, device.Elements[float64](t.pinnedTotals))
+	t.ledger.post(e)
+	err = t.ledger.flush()
+	t.restartClock()
+	return err
+}
+
+func (t *trainer) writeTrace() error {
+	if err := t.drain(); err != nil {
+		return err
+	}
+	defer t.restartClock()
+	return t.timeline.endTrace(t.group.Context(), t.group.control, filepath.Join(t.cfg.Out, traceName))
+}
+
+// save begins a checkpoint of the step just queued.
+func (t *trainer) save() error {
+	t.group.progress(session.Saving, t.step)
+	t.lastSave = time.Now()
+	r := checkpoint.Request{Step: t.step, Keep: t.cfg.Checkpoint.Keep, ForGood: every(t.step, t.cfg.Checkpoint.KeepEvery), Done: t.group.saved}
+	if t.group.Rank() == 0 {
+		var err error
+		if r.Own, err = marshalState(t.model); err != nil {
+			return t.modelError(err)
+		}
+		if r.Run, err = t.record(); err != nil {
+			return err
+		}
+		r.Clock = t.ledger.watch(t.step)
+	}
+	return t.saver.Save(t.group.Context(), r)
+}
+
+// saveAndEnd leaves a durable checkpoint. Unless this was the job's last step,
+// it returns the error of the signal that stopped it.
+func (t *trainer) saveAndEnd(last bool) error {
+	if err := t.drain(); err != nil {
+		return err
+	}
+	if run := t.flight(t.step).skippedRun; run >= skipLimit {
+		return t.diverged(t.step, run)
+	} else if last && run > 1 {
+		t.group.warn(fmt.Sprintf("the last %d steps were skipped, as their gradients were not finite", run))
+	}
+	if err := t.save(); err != nil {
+		return err
+	}
+	if err := t.saver.Wait(); err != nil || last {
+		return err
+	}
+	// The ranks may have had different signals, or none, and must end alike.
+	mine, _ := t.group.session.Requests()
+	signal := []int64{int64(mine)}
+	if err := t.group.control.Do(t.group.Context(), collective.AllReduce(device.Of(signal), device.Of(signal), collective.Max)); err != nil {
+		return err
+	}
+	return t.group.together(fmt.Errorf("%w after step %d, which has a checkpoint; the same command again resumes", exit.Signal(syscall.Signal(signal[0])), t.step))
+}
+
+// diverged ends a job whose step was the last of a run of non-finite ones.
+func (t *trainer) diverged(step, run int) error {
+	if err := errors.Join(t.drain(), t.saver.Wait()); err != nil {
+		return err
+	}
+	return t.group.together(exit.Fatalf("the gradients have been non-finite since step %d, for %d steps on end, and none of those steps was applied. "+
+		"The checkpoints from before are kept: lower optimizer.lr, and go back to one with -resume-from", step-run+1, run))
+}

@@ -1,0 +1,363 @@
+package worker
+
+import (
+	"cmp"
+	"encoding"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/checkpoint"
+	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/job"
+	"github.com/drover-ml/drover/internal/metrics"
+	"github.com/drover-ml/drover/internal/recipe"
+	"github.com/drover-ml/drover/internal/session"
+	"github.com/drover-ml/drover/optim"
+)
+
+// plan is what the config leaves to be chosen. A job that resumes chooses as its
+// checkpoint did where it can, since the choices decide how sums are rounded.
+type plan struct {
+	precision     device.DType
+	scheduleSteps int
+	bucketBytes   int
+	microBatch    int
+}
+
+// setUp makes the optimizer, and gives it the state of the newest sound
+// checkpoint, or else the model's initial weights.
+func (t *trainer) setUp() error {
+	g, ctx := t.group, t.group.Context()
+	for _, text := range t.cfg.Warnings {
+		g.warn(text)
+	}
+	store, err := g.openStore(t.cfg.Out, t.identity())
+	if err != nil {
+		return err
+	}
+	loaded, err := g.load(store, func(m *checkpoint.Manifest) ([]checkpoint.Piece, error) {
+		if err := t.build(m.Run); err != nil {
+			return nil, err
+		}
+		return piecesOf(t.opt.Pieces()), nil
+	})
+	if err != nil {
+		return err
+	}
+	if loaded == nil {
+		if err := t.build(nil); err != nil {
+			return err
+		}
+		err = t.opt.Init(ctx, func(tensor, first int, dst []float32) error {
+			g.progress(session.Starting, 0)
+			return t.model.Init(tensor, first, dst)
+		})
+	} else {
+		if loaded.Run == nil {
+			return exit.Usagef("the checkpoints in %s are of a program with its own loop, and do not say where it was in the data; choose another out", t.cfg.Out)
+		}
+		t.resumed, t.step, t.samples = loaded.Run, loaded.Step, loaded.Run.Samples
+		err = t.opt.Restore(ctx, stateOf(loaded))
+	}
+	if err != nil || t.step >= t.cfg.Steps {
+		return err
+	}
+	t.first, t.collected = t.step, t.step
+
+	if err := t.model.Open(&Rank{Group: g, Precision: t.plan.precision, MicroBatch: t.plan.microBatch, opt: t.opt}); err != nil {
+		return err
+	}
+	if m, ok := t.model.(encoding.BinaryUnmarshaler); ok && loaded != nil && len(loaded.Own) > 0 {
+		if err := m.UnmarshalBinary(loaded.Own); err != nil {
+			return exit.Usagef("the model's own state in the checkpoint of step %d: %w", t.step, err)
+		}
+	}
+	if err := t.allocate(); err != nil {
+		return err
+	}
+	t.saver, err = store.NewSaver(piecesOf(t.opt.Share()))
+	return err
+}
+
+// build makes the optimizer of a job that carries on from a run, or for nil of a new one.
+func (t *trainer) build(from *checkpoint.Run) error {
+	g := t.group
+	if t.opt != nil { // built for a checkpoint that turned out to be damaged
+		if err := t.opt.Close(); err != nil {
+			return err
+		}
+		t.opt = nil
+	}
+	t.plan = plan{precision: recipe.Precision(t.cfg, g.Device().Space() == device.GPU)}
+	tensors, config, err := recipe.Optimizer(t.cfg, t.spec.Tensors, t.plan.precision, g.hostRanks())
+	if err != nil {
+		return exit.Usage(err)
+	}
+	if !t.spec.hasHalf() {
+		t.plan.precision = device.Float32
+	}
+	recorded := 0
+	if from != nil {
+		config.Schedule.End = cmp.Or(t.cfg.Schedule.Steps, from.ScheduleSteps, t.cfg.Steps)
+		if t.sameHardware(from.Choices) {
+			config.BucketBytes = cmp.Or(config.BucketBytes, from.Choices.BucketBytes)
+			if old := configOf(from); old != nil && old.Data.Batch == t.cfg.Data.Batch && old.Data.MicroBatch == 0 {
+				recorded = from.Choices.MicroBatch
+			}
+		}
+	}
+	t.timeline = timeline{dev: g.Device(), rank: g.Rank()}
+	config.Extras, config.Trace = recipe.Extras+len(t.spec.Metrics), t.timeline.begin
+	layout, err := optim.NewLayout(tensors, config, g.World())
+	if err != nil {
+		return exit.Usage(err)
+	}
+	t.plan.scheduleSteps, t.plan.bucketBytes = config.Schedule.End, layout.BucketBytes()
+	if t.plan.microBatch, err = t.chooseMicroBatch(layout, recorded); err != nil {
+		return err
+	}
+
+	t.adapted = nil
+	for i, tensor := range tensors {
+		if config.Rule == optim.LAMB && len(tensors) <= mostRatios && (config.AlwaysAdapt || config.Groups[tensor.Group].WeightDecay != 0) {
+			t.adapted = append(t.adapted, i)
+		}
+	}
+	t.opt, err = optim.New(g.Context(), g.Device(), g.Kernels(), g.Comm(), tensors, config)
+	return err
+}
+
+func (s *Spec) hasHalf() bool {
+	for _, t := range s.Tensors {
+		if t.Type.Half() {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *trainer) sameHardware(c checkpoint.Choices) bool {
+	return c.World == t.group.World() && c.Device == t.group.backend.Kind && c.Precision == t.plan.precision.String()
+}
+
+// chooseMicroBatch returns the config's micro-batch, or else the recorded one,
+// or else the best that fits on every rank. Ranks that share memory all measure
+// it before any of them has the answer, and so before any allocates.
+func (t *trainer) chooseMicroBatch(layout *optim.Layout, recorded int) (int, error) {
+	g := t.group
+	f := fit{share: ceilDiv(t.cfg.Data.Batch, g.World()), sharers: g.sharers(), onGPU: g.Device().Space() == device.GPU}
+	var err error
+	if f.memory, err = g.Device().Memory(); err != nil {
+		return 0, err
+	}
+	fixed := func(microBatch int) int {
+		m := layout.Memory(microBatch < f.share)
+		if f.onGPU {
+			return m.Weights + m.Grads + m.State
+		}
+		return m.Weights + m.Grads + m.State + t.snapshotBytes()
+	}
+	f.need = func(microBatch int) int {
+		if t.spec.Memory == nil {
+			return fixed(microBatch)
+		}
+		return fixed(microBatch) + t.spec.Memory(microBatch, t.plan.precision)
+	}
+
+	asked := min(t.cfg.Data.MicroBatch, f.share)
+	mine := asked
+	switch {
+	case asked > 0 && f.need(asked) > f.room():
+		mine = 0
+	case asked > 0:
+	case recorded > 0 && recorded <= f.share && f.need(recorded) <= f.room():
+		mine = recorded
+	default:
+		mine = f.choose()
+	}
+	least := []int64{int64(mine)}
+	if err := g.control.Do(g.Context(), collective.AllReduce(device.Of(least), device.Of(least), collective.Min)); err != nil {
+		return 0, err
+	}
+	if mine == 0 {
+		tried := max(asked, 1)
+		return 0, exit.Usage(f.refuse(g.Device().Name(), tried, fixed(tried), t.remedies(f, tried)))
+	}
+	if least[0] == 0 { // the rank that has too little says why, and the job's end releases this one
+		return 0, g.control.Do(g.Context(), collective.Barrier())
+	}
+	if recorded > 0 && int(least[0]) != recorded {
+		g.warn(fmt.Sprintf("the checkpoint's micro-batch of %d no longer fits, so it is %d: results agree to rounding, not to the bit", recorded, least[0]))
+	}
+	return int(least[0]), nil
+}
+
+// snapshotBytes is the most host memory that a rank's checkpoint takes.
+func (t *trainer) snapshotBytes() int { return 3 * 4 * t.params() / t.group.World() }
+
+func (t *trainer) params() (n int) {
+	for _, tensor := range t.spec.Tensors {
+		n += tensor.Len()
+	}
+	return n
+}
+
+func (t *trainer) remedies(f fit, microBatch int) (remedies []string) {
+	if most := f.choose(); most > 0 && most != microBatch {
+		return []string{fmt.Sprintf("set data.micro_batch to %d, or to 0 to have it chosen", most)}
+	}
+	if t.cfg.Sharding != "full" {
+		remedies = append(remedies, "set sharding: full")
+	}
+	if t.plan.precision == device.Float32 && t.spec.hasHalf() {
+		remedies = append(remedies, "set precision: bf16")
+	}
+	if t.cfg.Model.Layers > 0 && !t.cfg.Model.Recompute {
+		remedies = append(remedies, "set model.recompute: true")
+	}
+	if f.sharers > 1 {
+		remedies = append(remedies, "put fewer ranks on this device")
+	}
+	return append(remedies, "train on more GPUs or hosts", "make the model smaller")
+}
+
+// allocate takes the little memory and the events that the loop itself needs.
+func (t *trainer) allocate() (err error) {
+	dev, sums := t.group.Device(), 1+len(t.spec.Metrics)
+	if t.totals, err = dev.Alloc(device.Float64, sums); err != nil {
+		return err
+	}
+	if t.pinnedTotals, err = dev.AllocPinned(device.Float64, sums); err != nil {
+		return err
+	}
+	for i := range t.flights {
+		f := &t.flights[i]
+		if f.computed, err = dev.NewEvent(); err != nil {
+			return err
+		}
+		if f.ended, err = dev.NewEvent(); err != nil {
+			return err
+		}
+	}
+	extras := t.opt.Extras()
+	t.batch = Batch{
+		Loss: extras.Slice(lossExtra, lossExtra+1), Metrics: extras.Slice(lossExtra+1, extras.Len()),
+		Scale: float32(1 / (float64(t.cfg.Data.Batch) * float64(t.spec.Tokens))), LossScale: t.opt.LossScale(),
+	}
+	return nil
+}
+
+// start says what is about to run, and starts the clocks.
+func (t *trainer) start() error {
+	g := t.group
+	config, err := json.MarshalIndent(t.cfg, "", "  ") // JSON is YAML too
+	if err != nil {
+		return err
+	}
+	err = g.announce(metrics.Start{
+		ResumedFrom: int64(t.step), Steps: int64(t.cfg.Steps), Params: int64(t.params()), Config: string(config),
+		Precision: t.plan.precision.String(), Optimizer: t.cfg.Optimizer.Name, Sharding: t.cfg.Sharding,
+		Setup: map[string]string{
+			"device": g.Device().Name(), "kernels": g.backend.Kernels.Choices(), "micro_batch": strconv.Itoa(t.plan.microBatch),
+			"bucket": size(t.plan.bucketBytes), "schedule_steps": strconv.Itoa(t.plan.scheduleSteps),
+		},
+	})
+	if err != nil {
+		return err
+	}
+	if t.cfg.Precision != "auto" && t.cfg.Precision != t.plan.precision.String() {
+		g.warn(fmt.Sprintf("precision: %s is ignored, as this model declares only fp32 tensors", t.cfg.Precision))
+	}
+	if t.resumed != nil {
+		t.announceChanges()
+	}
+	if g.session.Trace() {
+		if err := t.timeline.startTrace(g.Context()); err != nil {
+			return err
+		}
+	}
+	t.ledger, t.lastSave = t.openLedger(), time.Now()
+	t.restartClock()
+	return nil
+}
+
+// announceChanges says how the job differs from the one that it resumes.
+func (t *trainer) announceChanges() {
+	warn := func(format string, args ...any) {
+		t.group.warn(fmt.Sprintf("resuming from step %d: ", t.step) + fmt.Sprintf(format, args...))
+	}
+	if old := configOf(t.resumed); old != nil {
+		for _, change := range job.Diff(old, t.cfg) {
+			if change.Effect != job.Free {
+				warn("%v", change)
+			}
+		}
+	}
+	if t.resumed.Data != t.spec.Data {
+		warn("the data has changed; training carries on with sample %d of the new data", t.samples)
+	}
+	if t.cfg.Steps > t.plan.scheduleSteps && t.cfg.Schedule.Steps == 0 && t.cfg.Schedule.Decay != "constant" {
+		warn("the rate's decay still ends at step %d, and stays at its final value from there; schedule.steps moves that", t.plan.scheduleSteps)
+	}
+	was, now := t.resumed.Choices.Kernels, t.group.backend.Kernels.Choices()
+	if t.sameHardware(t.resumed.Choices) && was != now {
+		warn("the kernels were %q and are now %q, so results agree to rounding, not to the bit", was, now)
+	}
+}
+
+// configOf returns the job that a run was, or nil if this release cannot read it.
+func configOf(r *checkpoint.Run) *job.Config {
+	old := new(job.Config)
+	if json.Unmarshal(r.Config, old) != nil {
+		return nil
+	}
+	return old
+}
+
+// record returns what a checkpoint of the last step must remember of the run.
+func (t *trainer) record() (*checkpoint.Run, error) {
+	config, err := json.Marshal(t.cfg)
+	return &checkpoint.Run{
+		Samples: t.samples, ScheduleSteps: t.plan.scheduleSteps, Config: config, Data: t.spec.Data,
+		Choices: checkpoint.Choices{
+			World: t.group.World(), Device: t.group.backend.Kind, Precision: t.plan.precision.String(),
+			MicroBatch: t.plan.microBatch, BucketBytes: t.plan.bucketBytes, Kernels: t.group.backend.Kernels.Choices(),
+		},
+	}, err
+}
+
+func checkState(m Model) error {
+	_, saves := m.(encoding.BinaryMarshaler)
+	if _, loads := m.(encoding.BinaryUnmarshaler); saves != loads {
+		return errors.New("a model with state of its own needs both MarshalBinary and UnmarshalBinary")
+	}
+	return nil
+}
+
+func marshalState(m Model) ([]byte, error) {
+	if m, ok := m.(encoding.BinaryMarshaler); ok {
+		state, err := m.MarshalBinary()
+		return append([]byte(nil), state...), err // the model may reuse its buffer while this is written
+	}
+	return nil, nil
+}
+
+// close ends the trainer's goroutines, and returns the job's outcome.
+func (t *trainer) close(err error) error {
+	t.group.abortUnlessAgreed(err)
+	if t.ledger != nil {
+		t.ledger.close()
+	}
+	if t.saver != nil {
+		// A full disk explains whatever else failed after it.
+		if failure := t.saver.Wait(); errors.As(failure, new(checkpoint.DiskError)) {
+			err = failure
+		}
+	}
+	return storeError(err)
+}
