@@ -5,7 +5,6 @@ package commtest
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"testing"
 	"time"
@@ -77,44 +76,4 @@ func (r *Rank) run(ctx context.Context, hosts []string, f func(context.Context, 
 		r.Comm.Abort(err)
 	}
 	return err
-}
-
-// Meeting lets ranks in one process exchange values, as they would through gossip.
-type Meeting struct {
-	world  int
-	mu     sync.Mutex
-	rounds map[string]*round
-}
-
-type round struct {
-	values  [][]byte
-	arrived int
-	whole   chan struct{}
-}
-
-// NewMeeting returns a meeting of world ranks.
-func NewMeeting(world int) *Meeting { return &Meeting{world: world, rounds: map[string]*round{}} }
-
-// Exchange returns a rank's function for a transport's Config.
-func (m *Meeting) Exchange(rank int) func(ctx context.Context, tag string, mine []byte) ([][]byte, error) {
-	return func(ctx context.Context, tag string, mine []byte) ([][]byte, error) {
-		m.mu.Lock()
-		r := m.rounds[tag]
-		if r == nil {
-			r = &round{values: make([][]byte, m.world), whole: make(chan struct{})}
-			m.rounds[tag] = r
-		}
-		r.values[rank] = mine
-		if r.arrived++; r.arrived == m.world {
-			close(r.whole)
-			delete(m.rounds, tag)
-		}
-		m.mu.Unlock()
-		select {
-		case <-r.whole:
-			return r.values, nil
-		case <-ctx.Done():
-			return nil, fmt.Errorf("exchange %q: %w", tag, context.Cause(ctx))
-		}
-	}
 }
