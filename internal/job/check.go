@@ -150,6 +150,10 @@ func (c *Config) checkData(d *Data) error {
 		c.oneOf("data.format", &d.Format, "auto", "bytes", "tokens"),
 		c.require("data.val_fraction", d.ValFraction >= 0 && d.ValFraction < 1, "want a share of the data, at least 0 and less than 1"),
 	}
+	for _, path := range slices.Concat(d.Train, d.Val) {
+		errs = append(errs, c.require("out", len(d.Include) > 0 || !listedUnder(c.Out, path),
+			"it is inside the data folder %s, so the job would train on its own output; move out, or set data.include", path))
+	}
 	for _, pattern := range d.Include {
 		_, err := filepath.Match(pattern, "")
 		errs = append(errs, c.require("data.include", err == nil && pattern != "" && !strings.Contains(pattern, "/"),

@@ -15,7 +15,7 @@ func (o *origin) override(root *node, override string) error {
 	names := strings.Split(key, ".")
 	switch {
 	case strings.HasPrefix(key, "-"):
-		return o.errorAt(here, key, "flags go before the config file, and overrides have no dashes, as in optimizer.lr=0.01")
+		return o.errorAt(here, key, "an override has no dash, as in optimizer.lr=0.01")
 	case !ok || slices.Contains(names, ""):
 		if override == "" {
 			here.Override = `""`

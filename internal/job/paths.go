@@ -114,3 +114,9 @@ func absolute(dir, path string) string {
 	}
 	return filepath.Join(dir, path)
 }
+
+// listedUnder reports whether reading a folder as data would reach path.
+func listedUnder(path, folder string) bool {
+	rest, inside := strings.CutPrefix(path+"/", strings.TrimSuffix(folder, "/")+"/")
+	return inside && !strings.Contains("/"+rest, "/.")
+}

@@ -2,7 +2,7 @@
 // length of a JSON header as a little-endian uint64, the header, and then the
 // tensors' bytes with no gaps.
 //
-// The Go libraries for the format take and return whole tensors, or a whole
+// A library such as nlpodyssey/safetensors takes whole tensors, or a whole
 // file, in memory. Here a rank reads only the elements that it owns, and a model
 // is written in pieces as they are gathered, so neither needs room for it all.
 package safetensors
