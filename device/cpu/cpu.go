@@ -88,7 +88,7 @@ func (d *Device) Memory() (device.Memory, error) {
 func (d *Device) Stream() device.Stream { return d.main }
 
 // NewStream implements device.Device. The stream is a device.HostStream.
-func (d *Device) NewStream() (device.Stream, error) { return &stream{device: d, queued: true}, nil }
+func (d *Device) NewStream() (device.Stream, error) { return newQueue(d), nil }
 
 // NewEvent implements device.Device.
 func (d *Device) NewEvent() (device.Event, error) { return &event{}, nil }

@@ -2,8 +2,8 @@ package cpu
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,172 +13,156 @@ import (
 )
 
 // stream runs work in the caller, or on a goroutine if it is queued.
+//
+// A queued stream numbers its tasks from 1, and a point in it is such a number.
+// Tasks and points are plain values, so a steady step allocates nothing here.
 type stream struct {
-	device  *Device
-	queued  bool
-	failure atomic.Pointer[error]
+	device    *Device
+	queued    bool
+	drainFunc func() // s.drain; a go statement on the method would allocate
+	failure   atomic.Pointer[failure]
 
-	mu       sync.Mutex
-	backlog  []func()
-	draining bool // a goroutine is running the backlog
+	mu               sync.Mutex
+	backlog, spare   []task
+	submitted, ended uint64
+	draining         bool // a goroutine is running the backlog
+	waiters          []waiter
 }
 
-// submit runs task in order, whether or not the stream has failed.
-func (s *stream) submit(task func()) {
-	if !s.queued {
-		task()
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.backlog = append(s.backlog, task)
-	if !s.draining {
-		s.draining = true
-		s.device.busy.Add(1)
-		go s.drain()
-	}
+type failure struct {
+	err  error
+	task uint64
 }
 
-func (s *stream) drain() {
-	defer s.device.busy.Add(-1)
-	for {
-		s.mu.Lock()
-		tasks := s.backlog
-		s.backlog, s.draining = nil, len(tasks) > 0
-		s.mu.Unlock()
-		if len(tasks) == 0 {
-			return
-		}
-		for _, task := range tasks {
-			task()
-		}
-	}
+type taskKind uint8
+
+const (
+	runTask taskKind = iota
+	copyTask
+	zeroTask
+	waitTask
+	recordTask
+)
+
+type task struct {
+	kind     taskKind
+	number   uint64
+	work     func() error
+	dst, src device.Buffer
+	point    point
+	event    *event
 }
 
-func (s *stream) Run(work func() error) {
-	s.submit(func() {
-		if s.Err() != nil {
-			return
-		}
-		err := pool.ErrClosed // the work's memory may be gone
-		if !s.device.closed.Load() {
-			err = work()
-		}
-		if err != nil {
-			s.fail(err)
-		}
-	})
+// waiter is sent one value when a task has ended.
+type waiter struct {
+	task uint64
+	wake chan struct{}
 }
 
-func (s *stream) fail(err error) { s.failure.CompareAndSwap(nil, &err) }
+var wakeChannels = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
 
-func (s *stream) Copy(dst, src device.Buffer) {
-	s.Run(func() error {
-		if dst.Len() != src.Len() || dst.Type() != src.Type() || dst.Space() == device.GPU || src.Space() == device.GPU {
-			return fmt.Errorf("a CPU stream cannot copy %v to %v", src, dst)
-		}
-		copy(device.Elements[byte](dst), device.Elements[byte](src))
-		return nil
-	})
+func newQueue(d *Device) *stream {
+	s := &stream{device: d, queued: true}
+	s.drainFunc = s.drain
+	return s
 }
 
-func (s *stream) Zero(b device.Buffer) {
-	s.Run(func() error {
-		if b.Space() == device.GPU {
-			return fmt.Errorf("a CPU stream cannot clear %v", b)
-		}
-		clear(device.Elements[byte](b))
-		return nil
-	})
-}
-
-func (s *stream) Record(e device.Event) {
-	p := &point{reached: make(chan struct{})}
-	e.(*event).last.Store(p)
-	s.submit(func() {
-		p.at, p.err = time.Now(), s.Err()
-		close(p.reached)
-	})
-}
+func (s *stream) Run(work func() error)       { s.submit(task{kind: runTask, work: work}) }
+func (s *stream) Copy(dst, src device.Buffer) { s.submit(task{kind: copyTask, dst: dst, src: src}) }
+func (s *stream) Zero(b device.Buffer)        { s.submit(task{kind: zeroTask, dst: b}) }
+func (s *stream) Record(e device.Event)       { s.submit(task{kind: recordTask, event: e.(*event)}) }
 
 // Wait has no deadline of its own: work that can block, such as a collective,
 // carries one, and its failure reaches the event.
 func (s *stream) Wait(e device.Event) {
-	if p := e.(*event).last.Load(); p != nil {
-		s.Run(func() error {
-			<-p.reached
-			return p.err
-		})
+	if p, _ := e.(*event).load(); p.stream != nil {
+		s.submit(task{kind: waitTask, point: p})
+	}
+}
+
+func (s *stream) submit(t task) {
+	s.mu.Lock()
+	s.submitted++
+	t.number = s.submitted
+	if t.kind == recordTask {
+		t.event.moveTo(point{s, t.number})
+	}
+	if !s.queued {
+		s.mu.Unlock()
+		s.execute(&t)
+		return
+	}
+	s.backlog = append(s.backlog, t)
+	if !s.draining {
+		s.draining = true
+		s.device.busy.Add(1)
+		go s.drainFunc()
+	}
+	s.mu.Unlock()
+}
+
+func (s *stream) drain() {
+	defer s.device.busy.Add(-1)
+	s.mu.Lock()
+	for len(s.backlog) > 0 {
+		tasks := s.backlog
+		s.backlog = s.spare
+		for i := range tasks {
+			s.mu.Unlock()
+			s.execute(&tasks[i])
+			s.mu.Lock()
+			s.ended, tasks[i] = tasks[i].number, task{}
+			s.waiters = slices.DeleteFunc(s.waiters, func(w waiter) bool {
+				if w.task <= s.ended {
+					w.wake <- struct{}{}
+				}
+				return w.task <= s.ended
+			})
+		}
+		s.spare = tasks[:0]
+	}
+	s.draining = false
+	s.mu.Unlock()
+}
+
+func (s *stream) execute(t *task) {
+	var err error
+	switch {
+	case t.kind == recordTask: // even after a failure, which the event then reports
+		t.event.stamp(point{s, t.number}, time.Now())
+	case s.Err() != nil:
+	case s.device.closed.Load(): // the work's memory may be gone
+		err = pool.ErrClosed
+	case t.kind == runTask:
+		err = t.work()
+	case t.kind == waitTask:
+		err = t.point.await(context.Background())
+	case t.dst.Space() == device.GPU || t.src.Space() == device.GPU:
+		err = fmt.Errorf("a CPU stream cannot reach %v memory", device.GPU)
+	case t.kind == zeroTask:
+		clear(device.Elements[byte](t.dst))
+	case t.dst.Len() != t.src.Len() || t.dst.Type() != t.src.Type():
+		err = fmt.Errorf("a CPU stream cannot copy %v to %v", t.src, t.dst)
+	default:
+		copy(device.Elements[byte](t.dst), device.Elements[byte](t.src))
+	}
+	if err != nil {
+		s.failure.CompareAndSwap(nil, &failure{err, t.number})
 	}
 }
 
 func (s *stream) Sync(ctx context.Context) error {
-	if !s.queued {
-		return s.Err()
-	}
-	var e event
-	s.Record(&e)
-	return e.Sync(ctx)
+	s.mu.Lock()
+	end := point{s, s.submitted}
+	s.mu.Unlock()
+	return end.await(ctx)
 }
 
 func (s *stream) Err() error {
-	if err := s.failure.Load(); err != nil {
-		return *err
+	if f := s.failure.Load(); f != nil {
+		return f.err
 	}
 	return nil
 }
 
 func (s *stream) Close() error { return nil }
-
-// point is one recording of an event. at and err are set before reached closes.
-type point struct {
-	reached chan struct{}
-	at      time.Time
-	err     error
-}
-
-func (p *point) done() bool {
-	select {
-	case <-p.reached:
-		return true
-	default:
-		return false
-	}
-}
-
-type event struct{ last atomic.Pointer[point] }
-
-func (e *event) Reached() (bool, error) {
-	p := e.last.Load()
-	switch {
-	case p == nil:
-		return true, nil
-	case p.done():
-		return true, p.err
-	default:
-		return false, nil
-	}
-}
-
-func (e *event) Sync(ctx context.Context) error {
-	if reached, err := e.Reached(); reached {
-		return err
-	}
-	p := e.last.Load()
-	select {
-	case <-p.reached:
-		return p.err
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-func (e *event) Since(start device.Event) (time.Duration, error) {
-	from, to := start.(*event).last.Load(), e.last.Load()
-	if from == nil || to == nil || !from.done() || !to.done() {
-		return 0, errors.New("both events must be recorded and reached before they are timed")
-	}
-	return to.at.Sub(from.at), nil
-}
-
-func (e *event) Close() error { return nil }

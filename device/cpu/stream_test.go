@@ -146,3 +146,25 @@ func TestCloseWaitsForRunningWorkAndDropsTheRest(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestASteadyStepAllocatesNothing(t *testing.T) {
+	if testing.Short() {
+		t.Skip("under the race detector, sync.Pool drops values on purpose")
+	}
+	d := open(t)
+	main, side, ready, done := d.Stream(), queue(t, d), newEvent(t, d), newEvent(t, d)
+	a, b, ctx := floats(t, d, 100), floats(t, d, 100), t.Context()
+	if allocs := testing.AllocsPerRun(200, func() {
+		main.Zero(a)
+		main.Record(ready)
+		side.Wait(ready)
+		side.Copy(b, a)
+		side.Record(done)
+		main.Wait(done)
+		if ready.Sync(ctx) != nil || side.Sync(ctx) != nil {
+			t.Error("a stream failed")
+		}
+	}); allocs > 0 {
+		t.Errorf("a step allocates %v times", allocs)
+	}
+}
