@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/text/unicode/norm"
 )
 
 // Upper bounds, far above real use, under which no product of sizes overflows.
@@ -186,7 +188,7 @@ func within[T int | float64](c *Config, key string, value, least, most T) error 
 
 // oneOf checks a name, and puts it in lower case.
 func (c *Config) oneOf(key string, value *string, choices ...string) error {
-	*value = strings.ToLower(strings.TrimSpace(*value))
+	*value = strings.ToLower(strings.TrimSpace(norm.NFKC.String(*value))) // an input method may give full-width letters
 	if slices.Contains(choices, *value) {
 		return nil
 	}

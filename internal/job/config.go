@@ -47,9 +47,8 @@ type Model struct {
 	Heads     int    `json:"heads"`
 	Context   int    `json:"context"`
 	Vocab     int    `json:"vocab"`
-	InitFrom  string `json:"init_from"`  // a .safetensors file or a folder that holds one, or ""
-	Recompute bool   `json:"recompute"`  // recompute activations in backward
-	FP32Norms bool   `json:"fp32_norms"` // keep LayerNorm's tensors in fp32 at any precision
+	InitFrom  string `json:"init_from"` // a .safetensors file or a folder that holds one, or ""
+	Recompute bool   `json:"recompute"` // recompute activations in backward
 }
 
 // Data is what the job trains on.

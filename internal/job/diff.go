@@ -25,7 +25,7 @@ var effects = map[string]Effect{
 	"out": Free, "device": Free, "precision": Free, "steps": Free, "eval": Free, "checkpoint": Free,
 	"sharding": Free, "shard_group": Free, "overlap": Free, "data.micro_batch": Free,
 	"optimizer.align": Free, "optimizer.bucket_mb": Free, "optimizer.reduce_fp32": Free,
-	"model.recompute": Free, "model.fp32_norms": Free,
+	"model.recompute": Free,
 	"model.init_from": Announced, // the checkpoint's weights are used, not these
 	"model":           Refused, "optimizer.name": Refused,
 }

@@ -102,7 +102,7 @@ func TestSpellingsOfOneConfig(t *testing.T) {
 		with("10000", "10_000"), with("10000", "1e4"), with("10000", `"10000"`), with("10000", "10000.0"), with("10000", "0x2710"),
 		with("10000", "${N}"), with("10000", "${UNSET:-10000}"),
 		with("0.001", "1e-3"), with("0.001", "'1.0E-03'"), with("0.001", ".001"), with("0.001", "!!float 1e-3"), with("0.001", "1e\u22123"),
-		with("adamw", "AdamW"), with("bf16", "BFloat16"), with("false", "No"), with("false", `"False"`), with("1h30m", "90 min"),
+		with("adamw", "AdamW"), with("adamw", "ａｄａｍｗ"), with("bf16", "BFloat16"), with("false", "No"), with("false", `"False"`), with("1h30m", "90 min"),
 		with("[0.8, 0.95]", "(0.8, 0.95)"), with("[0.8, 0.95]", "\n  - 0.8\n  - 0.95"),
 		with("a b.txt", `["./a b.txt"]`), with("a b.txt", "~/a b.txt"), with("a b.txt", ">\n    a b.txt"),
 		with("\n  train: a b.txt", " {train: [${JOBS}/a b.txt]}"),
