@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math/bits"
 	"slices"
 
 	"github.com/drover-ml/drover/device"
@@ -210,90 +209,12 @@ func (l *Layout) cut(cfg *Config) {
 	}
 }
 
-// pack orders the tensors of a bucket so that the cuts between slices fall
-// between tensors, or in small ones: LAMB updates a tensor that one rank owns
-// whole in one pass, and one that is cut in two.
-//
-// The room left in the current slice takes the largest tensor that fits. If none
-// does, a tensor must be cut: one that is longer than a slice, which is cut
-// wherever it lies, or else the smallest. Tensors are sorted only into classes
-// of like size, which keeps the time linear.
-func (l *Layout) pack(b int) {
-	bucket := &l.buckets[b]
-	unit := l.alignBytes / bucket.Type.Size() * l.shards
-	bucket.Len = roundUp(bucket.Len, unit)
-	slice := bucket.Len / l.shards
-
-	var long []int
-	var short sizeClasses
-	for _, i := range bucket.Tensors {
-		if n := l.padded(i); n > slice || l.shards == 1 {
-			long = append(long, i)
-		} else {
-			short.push(i, n)
-		}
-	}
-	offset := 0
-	for at := range bucket.Tensors {
-		i, ok := short.popWithin(slice - offset%slice)
-		if !ok && len(long) > 0 {
-			i, long = long[len(long)-1], long[:len(long)-1]
-		} else if !ok {
-			i = short.popSmallest()
-		}
-		bucket.Tensors[at], l.places[i].offset = i, offset
-		offset += l.padded(i)
-	}
-}
-
 // padded returns a tensor's length up to where the next may start.
 func (l *Layout) padded(i int) int {
 	return roundUp(l.places[i].len, l.alignBytes/l.tensors[i].Type.Size())
 }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
-
-// sizeClasses holds tensors in stacks by length, four stacks to a doubling.
-type sizeClasses struct {
-	stacks [][]sized // only as many as the longest tensor needs
-}
-
-type sized struct{ tensor, len int }
-
-func sizeClass(n int) int {
-	shift := max(bits.Len(uint(n))-3, 0)
-	return 4*shift + n>>shift
-}
-
-func (s *sizeClasses) push(tensor, n int) {
-	c := sizeClass(n)
-	if c >= len(s.stacks) {
-		s.stacks = append(s.stacks, make([][]sized, c+1-len(s.stacks))...)
-	}
-	s.stacks[c] = append(s.stacks[c], sized{tensor, n})
-}
-
-// popWithin takes a tensor of at most room elements, from the largest class
-// whose top one fits.
-func (s *sizeClasses) popWithin(room int) (tensor int, ok bool) {
-	for c := min(sizeClass(room), len(s.stacks)-1); c >= 0; c-- {
-		if stack := s.stacks[c]; len(stack) > 0 && stack[len(stack)-1].len <= room {
-			return s.pop(c), true
-		}
-	}
-	return 0, false
-}
-
-func (s *sizeClasses) popSmallest() int {
-	return s.pop(slices.IndexFunc(s.stacks, func(stack []sized) bool { return len(stack) > 0 }))
-}
-
-func (s *sizeClasses) pop(c int) int {
-	top := len(s.stacks[c]) - 1
-	tensor := s.stacks[c][top].tensor
-	s.stacks[c] = s.stacks[c][:top]
-	return tensor
-}
 
 // Buckets returns the buckets, in the order in which they are reduced. The
 // caller must not change them.

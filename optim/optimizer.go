@@ -156,7 +156,7 @@ func (o *Optimizer) allReduceNow(ctx context.Context, b device.Buffer, r collect
 		return err
 	}
 	o.main.Copy(staged, b)
-	if err = o.comm.Do(ctx, collective.AllReduce(staged, staged, r)); err == nil {
+	if err = o.comm.Enqueue(ctx, o.main, collective.AllReduce(staged, staged, r)); err == nil {
 		o.main.Copy(b, staged)
 		err = o.main.Sync(ctx)
 	}

@@ -163,7 +163,7 @@ func (o *Optimizer) readShards(ctx context.Context, i int, dst []float32) (err e
 			if owner == o.rank {
 				run = o.segment(i, lo, run.Len()).Master
 			}
-			if err := o.comm.Do(ctx, collective.Broadcast(run, owner)); err != nil {
+			if err := o.comm.Enqueue(ctx, o.main, collective.Broadcast(run, owner)); err != nil {
 				return err
 			}
 			if dst != nil {
