@@ -161,17 +161,21 @@ func randomSequences(c Config, n int, seed uint64) (b sequences) {
 	return b
 }
 
-// wantClose compares each tensor with the one wanted, as ‖got − want‖ ÷ ‖want‖.
+// distance returns ‖got − want‖ ÷ ‖want‖.
+func distance[T float32 | float64](got []float32, want []T) float64 {
+	var difference, size float64
+	for i, w := range want {
+		d := float64(got[i]) - float64(w)
+		difference, size = difference+d*d, size+float64(w)*float64(w)
+	}
+	return math.Sqrt(difference / size)
+}
+
 func wantClose[T float32 | float64](t testing.TB, c Config, got [][]float32, want [][]T, tolerance float64) {
 	t.Helper()
 	worst := 0.0
 	for i, tensor := range c.Tensors() {
-		var difference, size float64
-		for j, w := range want[i] {
-			difference += math.Pow(float64(got[i][j])-float64(w), 2)
-			size += float64(w) * float64(w)
-		}
-		off := math.Sqrt(difference / size)
+		off := distance(got[i], want[i])
 		if worst = max(worst, off); !(off <= tolerance) {
 			t.Errorf("%s is off by %.3g of its norm, and may be by %.3g", tensor.Name, off, tolerance)
 		}
