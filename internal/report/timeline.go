@@ -87,7 +87,7 @@ func shares(names []string, amounts map[string]float64, write func(float64) stri
 
 // stepTime says where a mean step's time goes.
 func stepTime(r *Run) []span {
-	order := []string{"data", "forward", "backward", "compute", "optimizer"}
+	order := []string{"data", "forward", "backward", "forward and backward", "optimizer"}
 	rank := func(phase string) uint { return uint(slices.Index(order, phase)) } // Others go last.
 	phases := slices.SortedFunc(maps.Keys(r.phaseMS), func(a, b string) int { return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a, b)) })
 	return shares(phases, r.phaseMS, func(sumMS float64) string { return fmt.Sprintf("%.2f ms", sumMS/float64(r.phaseSteps)) })
