@@ -37,6 +37,7 @@ type Forecast struct {
 	precision device.DType
 	model     gpt.Config
 	tensors   []optim.Tensor
+	optimizer optim.Config
 	layout    *optim.Layout
 
 	step          plan.Step
@@ -66,12 +67,12 @@ func New(cfg *job.Config, o Options) (*Forecast, error) {
 	for _, t := range f.model.Tensors() {
 		declared = append(declared, optim.Tensor{Name: t.Name, Shape: t.Shape, Type: device.BFloat16})
 	}
-	tensors, optimizer, err := recipe.Optimizer(cfg, declared, f.precision, o.Links.RanksPerHost)
-	if err != nil {
+	var err error
+	if f.tensors, f.optimizer, err = recipe.Optimizer(cfg, declared, f.precision, o.Links.RanksPerHost); err != nil {
 		return nil, err
 	}
-	f.tensors = tensors
-	if f.layout, err = optim.NewLayout(tensors, optimizer, o.World); err != nil {
+	f.optimizer.Extras = recipe.Extras
+	if f.layout, err = optim.NewLayout(f.tensors, f.optimizer, o.World); err != nil {
 		return nil, err
 	}
 

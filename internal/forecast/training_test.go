@@ -1,0 +1,83 @@
+package forecast
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/collective/commtest"
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/plan"
+	"github.com/drover-ml/drover/kernels/cpu"
+	"github.com/drover-ml/drover/optim"
+)
+
+// tap notes each collective on its way to a real Comm, or to its subgroups.
+type tap struct {
+	*collective.Comm
+	calls *[]string
+}
+
+func describe(op any, bytes, ranks int) string {
+	return fmt.Sprintf("%v of %d bytes over %d", op, bytes, ranks)
+}
+
+func (t tap) Space() device.Space { return device.Host }
+
+func (t tap) Enqueue(ctx context.Context, s device.Stream, ops []collective.Op) error {
+	for _, op := range ops {
+		*t.calls = append(*t.calls, describe(op.Kind, max(op.Dst.Bytes(), op.Src.Bytes()), t.World()))
+	}
+	if s == nil {
+		return t.Do(ctx, ops...)
+	}
+	return t.Comm.Enqueue(ctx, s, ops...)
+}
+
+func (t tap) Split(ctx context.Context, color, key int) (collective.Transport, error) {
+	sub, err := t.Comm.Split(ctx, color, key)
+	return tap{sub, t.calls}, err
+}
+
+func TestAnOptimizerIssuesJustWhatIsForecast(t *testing.T) {
+	for _, sharding := range []string{"none", "full", "hybrid"} {
+		f := mustNew(t, "model: {layers: 2}", Options{World: 4, Links: plan.Links{RanksPerHost: 2}}, "precision=bf16", "sharding="+sharding)
+		var want []string
+		for _, op := range operations(f.after) {
+			want = append(want, describe(op.Op, op.Bytes, op.Groups.Size()))
+		}
+		commtest.Run(t, f.World, func(ctx context.Context, r *commtest.Rank) error {
+			var got []string
+			comm, err := collective.New(r.Device, tap{r.Comm, &got})
+			if err != nil {
+				return err
+			}
+			set, err := cpu.New(r.Device, 1)
+			if err != nil {
+				return err
+			}
+			defer set.Close()
+			opt, err := optim.New(ctx, r.Device, set, comm, f.tensors, f.optimizer)
+			if err != nil {
+				return err
+			}
+			for range 2 { // the second step is a steady one
+				got = nil
+				opt.Begin(true)
+				for i := range slices.Backward(f.tensors) {
+					opt.Ready(i)
+				}
+				if err := opt.Step(ctx); err != nil {
+					return err
+				}
+				opt.NeedAll()
+			}
+			if !slices.Equal(got, want) {
+				t.Errorf("%s: rank %d issued\n%q\nbut the forecast is\n%q", sharding, r.ID, got, want)
+			}
+			return opt.Close()
+		})
+	}
+}
