@@ -112,6 +112,20 @@ func TestGPUFailureSticksAndSpreadsThroughEvents(t *testing.T) {
 	}
 }
 
+func TestGPULateFailureReachesThoseThatWaited(t *testing.T) {
+	dev := cudatest.Open(t)
+	first, second, e := must(dev.NewStream()), must(dev.NewStream()), must(dev.NewEvent())
+	first.Record(e)
+	dev.Stream().Wait(e)
+	dev.Stream().Record(e)
+	second.Wait(e)
+	aborted := errors.New("aborted")
+	first.(*cuda.Stream).Fail(aborted)
+	if err := second.Sync(t.Context()); !errors.Is(err, aborted) {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestGPUOpenNamesWhatIsVisible(t *testing.T) {
 	cudatest.Need(t)
 	if _, err := cuda.Open("GPU-nothing"); err == nil || !strings.Contains(err.Error(), must(cuda.Visible())[0]) {

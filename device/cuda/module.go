@@ -18,6 +18,7 @@ import "C"
 import (
 	"fmt"
 	"math"
+	"sync"
 	"unsafe"
 
 	"github.com/drover-ml/drover/internal/nvrtc"
@@ -35,6 +36,9 @@ type Source struct {
 type Module struct {
 	dev    *Device
 	handle unsafe.Pointer
+
+	mu      sync.Mutex
+	allowed map[string]int // the most dynamic shared memory asked for each function, whose limit all its Kernels share
 }
 
 // Compile compiles source for this GPU, or finds it in the cache on disk, and loads it.
@@ -55,7 +59,7 @@ func (d *Device) Compile(source Source) (*Module, error) {
 	if err := check("load "+source.Name, C.drover_cuModuleLoadData(d.context, &handle, unsafe.Pointer(&code[0]))); err != nil {
 		return nil, err
 	}
-	return &Module{d, handle}, nil
+	return &Module{dev: d, handle: handle, allowed: map[string]int{}}, nil
 }
 
 // Close unloads the module, whose kernels must have finished.
@@ -80,11 +84,14 @@ func (m *Module) Kernel(name string, sharedBytes int) (*Kernel, error) {
 	if err := check("find kernel "+name, C.drover_cuModuleGetFunction(m.dev.context, &handle, m.handle, cname)); err != nil {
 		return nil, err
 	}
-	if sharedBytes > 0 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if sharedBytes > m.allowed[name] {
 		code := C.drover_cuFuncSetAttribute(m.dev.context, handle, C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, C.int(sharedBytes))
 		if err := check(fmt.Sprintf("give kernel %s %d bytes of shared memory", name, sharedBytes), code); err != nil {
 			return nil, err
 		}
+		m.allowed[name] = sharedBytes
 	}
 	return &Kernel{m.dev, name, handle, sharedBytes}, nil
 }

@@ -6,6 +6,8 @@ import "C"
 import (
 	"context"
 	"fmt"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -21,6 +23,9 @@ type Stream struct {
 	handle  atomic.Pointer[byte] // the CUstream that work goes to
 	own     unsafe.Pointer       // the CUstream to destroy, if Drover made one
 	failure atomic.Pointer[error]
+
+	mu        sync.Mutex
+	followers []*Stream // the streams that have waited for this one
 }
 
 // Stream implements device.Device.
@@ -79,10 +84,21 @@ func (d *Device) UseStream(handle unsafe.Pointer) {
 func (s *Stream) Handle() unsafe.Pointer { return unsafe.Pointer(s.handle.Load()) }
 
 // Fail makes err the stream's failure, unless it is nil or the stream has one.
+// It also fails every stream that has waited for this one, since work that was
+// queued long before may yet turn out to have run on half the data.
 func (s *Stream) Fail(err error) {
-	if err != nil {
-		first := err // a copy, so that err stays off the heap when it is nil
-		s.failure.CompareAndSwap(nil, &first)
+	if err == nil {
+		return
+	}
+	first := err // a copy, so that err stays off the heap when it is nil
+	if !s.failure.CompareAndSwap(nil, &first) {
+		return
+	}
+	s.mu.Lock()
+	followers := slices.Clone(s.followers)
+	s.mu.Unlock()
+	for _, follower := range followers {
+		follower.Fail(err)
 	}
 }
 
@@ -130,7 +146,14 @@ func (s *Stream) Record(e device.Event) {
 // Wait implements device.Stream.
 func (s *Stream) Wait(e device.Event) {
 	ev := e.(*event)
-	s.Fail(ev.err())
+	if leader := ev.stream.Load(); leader != nil && leader != s {
+		leader.mu.Lock()
+		if !slices.Contains(leader.followers, s) {
+			leader.followers = append(leader.followers, s)
+		}
+		leader.mu.Unlock()
+		s.Fail(leader.Err())
+	}
 	s.Fail(check("wait for an event", C.drover_cuStreamWaitEvent(s.dev.context, s.Handle(), ev.handle, 0)))
 }
 

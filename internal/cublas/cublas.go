@@ -71,6 +71,7 @@ type Handle struct {
 }
 
 // Product is Out = A·B + Bias + Add, and GELU of that, as kernels.MatMul describes it.
+// A plain product of halves may have an fp32 Out.
 type Product struct {
 	Out, A, B       device.Buffer
 	M, N, K         int
@@ -80,7 +81,7 @@ type Product struct {
 
 // shape is all that the choice of an algorithm depends on.
 type shape struct {
-	dtype                      device.DType
+	dtype, outType             device.DType
 	m, n, k                    int
 	transA, transB, bias, gelu bool
 	alignBytes                 uintptr
@@ -109,12 +110,12 @@ func (h *Handle) Multiply(stream unsafe.Pointer, p *Product) error {
 	// No kernel gains from more than 16 bytes, and the choice must not depend
 	// on where in a flat buffer the layout of this world size put a tensor.
 	addresses := 16 | uintptr(o.a) | uintptr(o.b) | uintptr(o.out) | uintptr(o.add) | uintptr(o.bias) | uintptr(o.gelu)
-	s := shape{p.Out.Type(), p.M, p.N, p.K, p.TransA, p.TransB, o.bias != nil, o.gelu != nil, addresses & -addresses}
+	s := shape{p.A.Type(), p.Out.Type(), p.M, p.N, p.K, p.TransA, p.TransB, o.bias != nil, o.gelu != nil, addresses & -addresses}
 	known := h.plans[s]
 	if known == nil {
 		known = new(plan)
-		dtype := [...]C.int{device.Float32: C.CUDA_R_32F, device.BFloat16: C.CUDA_R_16BF, device.Float16: C.CUDA_R_16F}[s.dtype]
-		known.err = h.lib.check(C.drover_product_plan(h.lib.table, h.handle, &known.product, o, dtype,
+		types := [...]C.int{device.Float32: C.CUDA_R_32F, device.BFloat16: C.CUDA_R_16BF, device.Float16: C.CUDA_R_16F}
+		known.err = h.lib.check(C.drover_product_plan(h.lib.table, h.handle, &known.product, o, types[s.dtype], types[s.outType],
 			C.int64_t(s.m), C.int64_t(s.n), C.int64_t(s.k), flag(s.transA), flag(s.transB), C.uint32_t(s.alignBytes)))
 		h.plans[s] = known
 	}

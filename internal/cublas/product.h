@@ -37,7 +37,7 @@ static inline int drover_product_point(drover_lt *lt, drover_product *p, drover_
   return status;
 }
 
-static inline int drover_product_plan(drover_lt *lt, void *handle, drover_product *p, drover_operands o, int type,
+static inline int drover_product_plan(drover_lt *lt, void *handle, drover_product *p, drover_operands o, int type, int out_type,
                                       int64_t m, int64_t n, int64_t k, int trans_a, int trans_b, uint32_t align) {
   int status = 0, found = 0;
   int32_t op_a = trans_a ? CUBLAS_OP_T : CUBLAS_OP_N, op_b = trans_b ? CUBLAS_OP_T : CUBLAS_OP_N;
@@ -51,7 +51,7 @@ static inline int drover_product_plan(drover_lt *lt, void *handle, drover_produc
   TRY(drover_product_point(lt, p, &o));
   TRY(lt->cublasLtMatrixLayoutCreate(&p->a, type, trans_a ? m : k, trans_a ? k : m, trans_a ? m : k));
   TRY(lt->cublasLtMatrixLayoutCreate(&p->b, type, trans_b ? k : n, trans_b ? n : k, trans_b ? k : n));
-  TRY(lt->cublasLtMatrixLayoutCreate(&p->out, type, n, m, n));
+  TRY(lt->cublasLtMatrixLayoutCreate(&p->out, out_type, n, m, n));
 
   // The other ways to join a split sum round its parts to the output's type.
   uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;

@@ -61,12 +61,11 @@ enum { LAMB_NOWHERE = 255 };
 
 typedef struct {
   int segment;
-  int index;                       // of a chunk in the segment; of a partial sum for PUBLISH, and the first for RESOLVE
-  int ahead_segment, ahead_index;  // a chunk to start fetching, unless the segment is -1
-  unsigned short count;            // RESOLVE: how many partial sums there are
+  int index;  // of a chunk in the segment; of a part of the norms for PUBLISH, and of the first for RESOLVE
+  unsigned short count;  // RESOLVE: how many parts there are
   unsigned char kind;
   unsigned char u_place, w_place;  // where on the chip u and w are held
-  unsigned char unused[3];
+  unsigned char w_cache, cache, out_cache;
 } lamb_op;
 
 typedef struct {
@@ -85,7 +84,7 @@ typedef struct {
 } embed_args;
 
 typedef struct {
-  void *out, *bias, *gelu;
+  void *product, *out, *bias, *add, *gelu;  // product is fp32
   i64 n;
   int width;
 } epilogue_args;

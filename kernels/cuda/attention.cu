@@ -1,8 +1,8 @@
 // Fused causal attention on the tensor cores, after FlashAttention: the scores never reach memory.
 // CPU twins: kernels/cpu.
 //
-// A group of four warps owns a tile of 64 tokens of one head and keeps it in registers, while the tiles
-// that it meets stream through shared memory, STAGES − 1 ahead. Backward is two kernels, one that owns
+// A group of four warps owns a tile of 64 tokens of one head and keeps its sums in registers, while the
+// tiles that it meets stream through shared memory, STAGES − 1 ahead. Backward is two kernels, one that owns
 // queries and one that owns keys. That computes the scores twice, but every gradient has a single writer,
 // so there are no atomics and the bits never vary.
 //
@@ -25,12 +25,12 @@ struct Head {
 
 enum { Q, K, V };
 
-// Place is where a thread works. A block has GROUPS neighbouring tiles.
-template <int GROUPS> struct Place {
+// Place is where a thread works. A block has GROUPS neighbouring tiles, of each of OWNED matrices.
+template <int GROUPS, int OWNED> struct Place {
   const attention_args &a;
   int sequence, head, tiles;
   int first, tile;  // the block's first tile, and this group's
-  unsigned stages;
+  unsigned owned, stages;
 
   // The blocks with the most to do come first, and those of a head run together to share its tiles in L2.
   __forceinline__ Place(const attention_args &a, bool late_tiles_are_longer) : a(a) {
@@ -40,7 +40,8 @@ template <int GROUPS> struct Place {
     head = blockIdx.x / blocks % a.heads, sequence = blockIdx.x / blocks / a.heads;
     first = (late_tiles_are_longer ? blocks - 1 - block : block) * GROUPS;
     tile = first + __shfl_sync(~0u, threadIdx.x / 128, 0);  // the shuffle shows the compiler that a warp agrees
-    stages = ((unsigned)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
+    owned = ((unsigned)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
+    stages = owned + OWNED * GROUPS * TILE_BYTES;
   }
   __forceinline__ Head of(void *matrix, int parts = 1, int part = 0) const {
     int pitch = parts * a.heads * HEAD;
@@ -51,18 +52,18 @@ template <int GROUPS> struct Place {
   FN int column(int n, int i) { return 8 * n + threadIdx.x % 4 * 2 + i % 2; }
   __forceinline__ int token(int half) const { return tile * SIDE + row(half); }
 
-  // load reads the group's own tile. Tokens past the end read as 0, here and in fetch.
-  __forceinline__ void load(Halves (&to)[PANELS], Head from) const {
-    uint4 raw[PANELS][2][2] = {};
-    EACH_PANEL EACH_HALF UNROLL for (int q = 0; q < 2; q++)
-      if (int c = p * SIDE + q * 32 + threadIdx.x % 4 * 8; c < HEAD && token(h) < a.context)
-        raw[p][h][q] = *(const uint4 *)(from.at + (i64)token(h) * from.pitch + c);
-    EACH_PANEL EACH_HALF UNROLL for (int q = 0; q < 2; q++) {
-      unsigned x[] = {raw[p][h][q].x, raw[p][h][q].y, raw[p][h][q].z, raw[p][h][q].w};
-      transpose_quad(x);
-      UNROLL for (int j = 0; j < 4; j++) to[p][4 * q + j][h] = x[j];
+  // dot multiplies two matrices' rows of one of the thread's tokens.
+  __forceinline__ float dot(int half, Head x, Head y) const {
+    float sum = 0;
+    UNROLL for (int left = 0; left < HEAD; left += 32) {
+      Packet<TYPE, 8> p = {}, q = {};
+      if (int c = left + threadIdx.x % 4 * 8; c < HEAD && token(half) < a.context)
+        p.load(x.at, (i64)token(half) * x.pitch + c), q.load(y.at, (i64)token(half) * y.pitch + c);
+      UNROLL for (int j = 0; j < 8; j++) sum += p[j] * q[j];
     }
+    return quad_sum(sum);
   }
+
   __forceinline__ void store(Head to, const Sums (&from)[PANELS], float scale0, float scale1) const {
     EACH_PANEL EACH_HALF UNROLL for (int q = 0; q < 2; q++) {
       unsigned x[4];
@@ -74,7 +75,7 @@ template <int GROUPS> struct Place {
     }
   }
 
-  // fetch starts to copy tile t into shared memory.
+  // fetch starts to copy tile t into shared memory. Tokens past the end read as 0.
   __forceinline__ void fetch(unsigned to, Head from, int t) const {
     constexpr int ROWS = GROUPS * 128 / 8;  // at a time
     int piece = threadIdx.x % 8, top = threadIdx.x / 8;
@@ -86,16 +87,20 @@ template <int GROUPS> struct Place {
     }
   }
 
-  // stream calls work(t, stage) for the tiles from begin to end, once start(t, stage) has brought each.
-  // prepare runs while the first ones are on their way.
-  template <class Start, class Prepare, class Work>
-  __forceinline__ void stream(int begin, int end, Start start, Prepare prepare, Work work) const {
+  // own starts to copy the block's tiles of its i-th matrix, and returns where this group's will be.
+  __forceinline__ unsigned own(int i, Head from) const {
+    UNROLL for (int g = 0; g < GROUPS; g++) fetch(owned + (i * GROUPS + g) * TILE_BYTES, from, first + g);
+    return owned + (i * GROUPS + tile - first) * TILE_BYTES;
+  }
+
+  // stream calls work(t, stage, ask_next) for the tiles from begin to end, once start(t, stage) has brought
+  // each. work calls ask_next to send for a later tile, best while it waits for a product.
+  template <class Start, class Work> __forceinline__ void stream(int begin, int end, Start start, Work work) const {
     auto ask = [&](int t, int stage) {
       if (t < end) start(t, stages + stage * STAGE_BYTES);
       asm volatile("cp.async.commit_group;" ::: "memory");
     };
     UNROLL for (int i = 0; i < STAGES - 1; i++) ask(begin + i, i);
-    prepare();
     for (int t = begin, stage = 0; t < end; t++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
       asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
       offer_panels();
@@ -106,10 +111,10 @@ template <int GROUPS> struct Place {
 };
 
 // start_dots begins d = mine·theirsᵀ over the width of a head.
-FN void start_dots(Sums &d, const Halves (&mine)[PANELS], unsigned theirs) {
+FN void start_dots(Sums &d, unsigned mine, unsigned theirs) {
   begin_products();
-  multiply<true, PANELS == 1 ? HEAD : SIDE>(d, mine[0], theirs, true);
-  if constexpr (PANELS == 2) multiply<true, HEAD - SIDE>(d, mine[PANELS - 1], theirs + PANEL_BYTES, false);
+  dots<PANELS == 1 ? HEAD : SIDE>(d, mine, theirs, true);
+  if constexpr (PANELS == 2) dots<HEAD - SIDE>(d, mine + PANEL_BYTES, theirs + PANEL_BYTES, false);
   end_products();
 }
 
@@ -118,7 +123,7 @@ FN void start_blend(Sums (&d)[PANELS], Halves &weights, unsigned theirs) {
   settle(weights);
   EACH_PANEL settle(d[p]);
   begin_products();
-  EACH_PANEL multiply<false>(d[p], weights, theirs + p * PANEL_BYTES, false);
+  EACH_PANEL blend(d[p], weights, theirs + p * PANEL_BYTES);
   end_products();
 }
 
@@ -128,15 +133,14 @@ FN void await(Sums (&d)[PANELS]) { await_products(); EACH_PANEL settle(d[p]); }
 FN float score_scale() { return 1 / sqrtf(HEAD); }
 
 KERNEL(FORWARD_GROUPS * 128, FORWARD_BLOCKS) forward(const __grid_constant__ attention_args a) {
-  Place<FORWARD_GROUPS> me(a, true);
+  Place<FORWARD_GROUPS, 1> me(a, true);
   const float scale = score_scale() * LOG2E;
-  Halves q[PANELS];
+  unsigned q = me.own(0, me.of(a.qkv, 3, Q));
   Sums out[PANELS] = {};
   float top[] = {-INFINITE, -INFINITE}, sum[2] = {};
   me.stream(
       0, min(me.first + FORWARD_GROUPS, me.tiles),
       [&](int t, unsigned stage) { me.fetch(stage, me.of(a.qkv, 3, K), t), me.fetch(stage + TILE_BYTES, me.of(a.qkv, 3, V), t); },
-      [&] { me.load(q, me.of(a.qkv, 3, Q)); },
       [&](int t, unsigned stage, auto ask_next) {
         if (t > me.tile) return ask_next();
         Sums s;
@@ -167,28 +171,19 @@ KERNEL(FORWARD_GROUPS * 128, FORWARD_BLOCKS) forward(const __grid_constant__ att
 
 // backward_queries also leaves delta, each token's dout·out, for backward_keys.
 KERNEL(QUERY_GROUPS * 128, QUERY_BLOCKS) backward_queries(const __grid_constant__ attention_args a) {
-  Place<QUERY_GROUPS> me(a, true);
+  Place<QUERY_GROUPS, 2> me(a, true);
   const float scale = score_scale() * LOG2E;
-  Halves q[PANELS], dout[PANELS];
+  unsigned q = me.own(0, me.of(a.qkv, 3, Q)), dout = me.own(1, me.of(a.dout));
   Sums dq[PANELS] = {};
-  float lse[2] = {}, delta[2] = {};
+  float lse[2], delta[2];
+  EACH_HALF {
+    lse[h] = me.token(h) < a.context ? me.scalars(a.lse)[me.token(h)] * LOG2E : 0;
+    delta[h] = me.dot(h, me.of(a.dout), me.of(a.out));
+  }
+  EACH_HALF if (threadIdx.x % 4 == 0 && me.token(h) < a.context) me.scalars(a.delta)[me.token(h)] = delta[h];
   me.stream(
       0, min(me.first + QUERY_GROUPS, me.tiles),
       [&](int t, unsigned stage) { me.fetch(stage, me.of(a.qkv, 3, K), t), me.fetch(stage + TILE_BYTES, me.of(a.qkv, 3, V), t); },
-      [&] {
-        Halves out[PANELS];
-        EACH_HALF if (me.token(h) < a.context) lse[h] = me.scalars(a.lse)[me.token(h)];
-        me.load(q, me.of(a.qkv, 3, Q)), me.load(dout, me.of(a.dout)), me.load(out, me.of(a.out));
-        EACH_HALF {
-          EACH_PANEL UNROLL for (int n = 0; n < 8; n++) {
-            float x[2], y[2];
-            unpack(TYPE, dout[p][n][h], x[0], x[1]), unpack(TYPE, out[p][n][h], y[0], y[1]);
-            delta[h] += x[0] * y[0] + x[1] * y[1];
-          }
-          delta[h] = quad_sum(delta[h]), lse[h] *= LOG2E;
-          if (threadIdx.x % 4 == 0 && me.token(h) < a.context) me.scalars(a.delta)[me.token(h)] = delta[h];
-        }
-      },
       [&](int t, unsigned stage, auto ask_next) {
         if (t > me.tile) return ask_next();
         Sums s, dp;
@@ -217,10 +212,10 @@ FN float2 shared_pair(unsigned at) {
 
 // key_gradients works on the transposed scores: a row is a key, and a column a query.
 template <bool DK, bool DV> FN void key_gradients(const attention_args &a) {
-  Place<KEY_GROUPS> me(a, false);
+  Place<KEY_GROUPS, 2> me(a, false);
   const float scale = score_scale() * LOG2E;
   constexpr int LSE = 2 * TILE_BYTES, DELTA = LSE + 4 * SIDE;
-  Halves k[PANELS], v[PANELS];
+  unsigned k = me.own(0, me.of(a.qkv, 3, K)), v = DK ? me.own(1, me.of(a.qkv, 3, V)) : 0;
   Sums dk[PANELS] = {}, dv[PANELS] = {};
   me.stream(
       me.first, me.tiles,
@@ -229,10 +224,6 @@ template <bool DK, bool DV> FN void key_gradients(const attention_args &a) {
         if (int query = t * SIDE + threadIdx.x % SIDE; threadIdx.x < 2 * SIDE)
           asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(stage + LSE + 4 * threadIdx.x),
                        "l"(me.scalars(threadIdx.x < SIDE ? a.lse : a.delta) + min(query, a.context - 1)), "r"(query < a.context ? 4 : 0));
-      },
-      [&] {
-        me.load(k, me.of(a.qkv, 3, K));
-        if (DK) me.load(v, me.of(a.qkv, 3, V));
       },
       [&](int t, unsigned stage, auto ask_next) {
         if (t < me.tile) return ask_next();

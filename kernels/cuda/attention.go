@@ -20,22 +20,23 @@ const (
 // pass is a kernel that both attention files have.
 type pass struct {
 	name, macro string
+	owned       int // matrices of which a block keeps its own tiles
 	// groups of four warps share a block's tiles, and blocks should fit on a
 	// multiprocessor together, which limits the registers of a thread.
 	groups, blocks int
 }
 
 var (
-	forward         = pass{"forward", "FORWARD", 2, 2}
-	backwardQueries = pass{"backward_queries", "QUERY", 1, 3}
-	backwardKeys    = pass{"backward_keys", "KEY", 1, 2}
+	forward         = pass{"forward", "FORWARD", 1, 2, 2}
+	backwardQueries = pass{"backward_queries", "QUERY", 2, 1, 4}
+	backwardKeys    = pass{"backward_keys", "KEY", 2, 1, 3}
 )
 
 func attentionStages(u unit) int {
 	if u.width > tileTokens {
 		return 2
 	}
-	return knob("stages", 3)
+	return knob("stages", 2)
 }
 
 func attentionDefines(u unit) string {
@@ -91,9 +92,9 @@ func (s *Set) attend(u unit, p pass, args *C.attention_args) {
 		launch(s, u, p.name, cuda.Grid{X: ceilDiv(heads*context, 4), Threads: 128}, args)
 		return
 	}
-	// STAGE_BYTES in attention.cu, and room to align the first stage.
+	// The layout of Place in attention.cu, and room to align it.
 	tileBytes := ceilDiv(u.width, tileTokens) * tileTokens * tileTokens * 2
-	sharedBytes := attentionStages(u)*(2*tileBytes+1024) + 1024
+	sharedBytes := p.owned*p.groups*tileBytes + attentionStages(u)*(2*tileBytes+1024) + 1024
 	grid := cuda.Grid{X: heads * ceilDiv(context, p.groups*tileTokens), Threads: 128 * p.groups}
 	cuda.Launch(s.stream, s.kernel(u, p.name, grid.Threads, sharedBytes).Kernel, grid, args)
 }

@@ -6,25 +6,46 @@
 #pragma once
 #include "common.cuh"
 
-#ifndef STORE
-#define STORE __stcs
-#endif
-#ifndef LOAD
-#define LOAD __ldcs
-#endif
-enum Reuse { ONCE, AGAIN };  // whether the L2 cache should keep what is read
+typedef unsigned long long Policy;
+FN Policy policy(int which) {
+  Policy p[3];
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(p[0]));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(p[1]));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(p[2]));
+  return which == 0 ? p[0] : which == 1 ? p[1] : p[2];
+}
+enum Reuse { ONCE, AGAIN };
 
 template <bool WIDE> struct Chunk {
-  i64 first, n;
+  i64 first;
+  int left;  // elements from first to the end, or more than the thread has
+  Policy once = policy(0), again = policy(0), out = policy(0);
 
-  __forceinline__ Chunk(i64 index, i64 n) : first(index * CHUNK + 4 * threadIdx.x), n(n) {}
-  __forceinline__ i64 at(int j) const { return first + j / 4 * (CHUNK / 2) + j % 4; }
+  __forceinline__ Chunk(i64 index, i64 n) : first(index * CHUNK + 4 * threadIdx.x), left(min(n - first, (i64)CHUNK)) {}
+  FN int step(int j) { return j / 4 * (CHUNK / 2) + j % 4; }
+  __forceinline__ i64 at(int j) const { return first + step(j); }
 
-  template <Reuse REUSE, class Word> FN Word fetch(const Word *p) { return REUSE == ONCE ? LOAD(p) : __ldcg(p); }
+  template <Reuse REUSE> __forceinline__ float4 fetch(const float4 *p) const {
+    float4 x;
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;" : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "l"(p), "l"(REUSE == ONCE ? once : again));
+    return x;
+  }
+  template <Reuse REUSE> __forceinline__ uint2 fetch(const uint2 *p) const {
+    uint2 x;
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;" : "=r"(x.x), "=r"(x.y) : "l"(p), "l"(REUSE == ONCE ? once : again));
+    return x;
+  }
+  __forceinline__ void STORE(float4 *p, float4 x) const {
+    asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.f32 [%4], {%0, %1, %2, %3}, %5;" ::"f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "l"(p), "l"(out));
+  }
+  __forceinline__ void STORE(uint2 *p, uint2 x) const {
+    asm volatile("st.global.L1::no_allocate.L2::cache_hint.v2.u32 [%2], {%0, %1}, %3;" ::"r"(x.x), "r"(x.y), "l"(p), "l"(out));
+  }
 
   template <Reuse REUSE = ONCE> __forceinline__ void load(float (&x)[8], int type, const void *p) const {
     if (!WIDE) {
-      UNROLL for (int j = 0; j < 8; j++) x[j] = at(j) < n ? get(type, p, at(j)) : 0;
+      p = (const char *)p + first * bytes_of(type);
+      UNROLL for (int j = 0; j < 8; j++) x[j] = step(j) < left ? get(type, p, step(j)) : 0;
     } else if (type == DROVER_F32) {
       UNROLL for (int j = 0; j < 8; j += 4) {
         float4 q = fetch<REUSE>((const float4 *)((const float *)p + at(j)));
@@ -39,7 +60,8 @@ template <bool WIDE> struct Chunk {
 
   __forceinline__ void store(int type, void *p, const float (&x)[8]) const {
     if (!WIDE) {
-      UNROLL for (int j = 0; j < 8; j++) if (at(j) < n) put(type, p, at(j), x[j]);
+      p = (char *)p + first * bytes_of(type);
+      UNROLL for (int j = 0; j < 8; j++) if (step(j) < left) put(type, p, step(j), x[j]);
     } else if (type == DROVER_F32) {
       UNROLL for (int j = 0; j < 8; j += 4) STORE((float4 *)((float *)p + at(j)), make_float4(x[j], x[j + 1], x[j + 2], x[j + 3]));
     } else {

@@ -17,16 +17,17 @@ KERNEL(256) embed(embed_args a) {
   P::of(x).store(a.out, i);
 }
 
-// epilogue adds a bias and takes the GELU, either optional, after a product where cuBLASLt did not.
+// epilogue finishes a product where cuBLASLt does not.
 KERNEL(256) epilogue(epilogue_args a) {
   i64 i = (blockIdx.x * 256LL + threadIdx.x) * LANES;
   if (i >= a.n) return;
-  P out, bias = {};
-  out.load(a.out, i);
+  P bias = {}, add = {};
   if (a.bias) bias.load(a.bias, i % a.width);
+  if (a.add) add.load(a.add, i);
+  const float *product = (const float *)__builtin_assume_aligned((const float *)a.product + i, LANES > 1 ? 16 : 4);
   float x[LANES];
-  UNROLL for (int j = 0; j < LANES; j++) x[j] = out[j] + bias[j];
-  if (a.bias) P::of(x).store(a.out, i);
+  UNROLL for (int j = 0; j < LANES; j++) x[j] = product[j] + bias[j] + add[j];
+  P::of(x).store(a.out, i);
   UNROLL for (int j = 0; j < LANES; j++) x[j] *= sigmoid(drover_gelu_logit(x[j]));
   if (a.gelu) P::of(x).store(a.gelu, i);
 }

@@ -47,7 +47,7 @@ func (s *Set) downColumns(name string, sum, d, x device.Buffer) {
 	width := sum.Len()
 	rows, u := d.Len()/width, rowsUnit("layers.cu", width, d, x)
 	k, across := s.kernel(u, name, threads, 0), ceilDiv(width, C.COLUMN_LANES*u.lanes)
-	strips := max(1, min(k.resident*knob("waves", 1)/across, ceilDiv(rows, rowsAtOnce)))
+	strips := max(1, min(2*k.resident/across, ceilDiv(rows, rowsAtOnce)))
 	partials := s.floats(strips * width)
 	cuda.Launch(s.stream, k.Kernel, cuda.Grid{X: across, Y: strips, Threads: threads},
 		&C.columns_args{d: d.Ptr(), x: x.Ptr(), partials: partials, rows: C.i64(rows), width: C.i64(width)})
@@ -69,7 +69,7 @@ func (s *Set) join(u unit, partials unsafe.Pointer, strips int, outs ...device.B
 func layerNormBlock(u unit) (threads, rows int) {
 	packets := u.width / u.lanes
 	each := ceilDiv(packets, 512)
-	return 32 * ceilDiv(packets, 32*each), max(1, knob("lnrows", 2)/each)
+	return 32 * ceilDiv(packets, 32*each), max(1, 4/each)
 }
 
 // LayerNorm implements kernels.Model.
@@ -120,7 +120,7 @@ func (s *Set) CrossEntropy(a kernels.CrossEntropy) {
 	if a.Gradient {
 		args.gradient, args.held = 1, C.int(min(a.Vocab, room/size))
 	}
-	grid := cuda.Grid{X: rows, Threads: min(knob("cethreads", 1024), 32*ceilDiv(a.Vocab/u.lanes, 64))}
+	grid := cuda.Grid{X: rows, Threads: min(1024, 32*ceilDiv(a.Vocab/u.lanes, 64))}
 	cuda.Launch(s.stream, s.kernel(u, "cross_entropy", grid.Threads, int(args.held)*size).Kernel, grid, &args)
 	launch(s, u, "total_loss", cuda.Grid{X: 1, Threads: 1024}, &args)
 }

@@ -30,30 +30,44 @@ func (s *Set) multiply(a *kernels.MatMul) error {
 			return err
 		}
 	}
-	p := cublas.Product{Out: a.Out, A: a.A, B: a.B, M: a.M, N: a.N, K: a.K, TransA: a.TransA, TransB: a.TransB, Bias: a.Bias, Add: a.Add}
-	u := rowsUnit("layers.cu", a.N, a.Out, a.Bias, a.GELU)
-	// cuBLASLt's GELU needs aligned rows, and its tanh is only as good as a half.
-	if a.GELU.Len() > 0 && a.Out.Type().Half() && u.lanes > 1 && knob("fusegelu", 1) == 1 {
-		p.GELU = a.GELU
+	p := cublas.Product{Out: a.Out, A: a.A, B: a.B, M: a.M, N: a.N, K: a.K, TransA: a.TransA, TransB: a.TransB}
+	if a.Bias.Len()+a.Add.Len()+a.GELU.Len() == 0 {
+		return s.blas.Multiply(s.stream.Handle(), &p)
 	}
-	// What it has no kernel for is left to a kernel of ours, the GELU before the bias.
-	rest := C.epilogue_args{out: a.Out.Ptr(), n: C.i64(a.Out.Len()), width: C.int(a.N)}
-	err := s.blas.Multiply(s.stream.Handle(), &p)
-	if errors.Is(err, cublas.ErrUnsupported) && p.GELU.Len() > 0 {
-		p.GELU = device.Buffer{}
-		err = s.blas.Multiply(s.stream.Handle(), &p)
+	if fuses(a) {
+		fused := p
+		fused.Bias, fused.Add, fused.GELU = a.Bias, a.Add, a.GELU
+		if err := s.blas.Multiply(s.stream.Handle(), &fused); !errors.Is(err, cublas.ErrUnsupported) {
+			return err
+		}
 	}
-	if errors.Is(err, cublas.ErrUnsupported) && p.Bias.Len() > 0 {
-		p.Bias, rest.bias = device.Buffer{}, a.Bias.Ptr()
-		err = s.blas.Multiply(s.stream.Handle(), &p)
+	p.Out = device.At(s.floats(a.Out.Len()), device.Float32, a.Out.Len(), device.GPU)
+	if err := s.stream.Err(); err != nil {
+		return err
 	}
-	if p.GELU.Len() == 0 {
-		rest.gelu = optional(a.GELU)
+	if err := s.blas.Multiply(s.stream.Handle(), &p); err != nil {
+		return err
 	}
-	if err == nil && (rest.bias != nil || rest.gelu != nil) {
-		launch(s, u, "epilogue", elementGrid(u, a.Out), &rest)
+	u := rowsUnit("layers.cu", a.N, a.Out, a.Bias, a.Add, a.GELU)
+	launch(s, u, "epilogue", elementGrid(u, a.Out), &C.epilogue_args{
+		product: p.Out.Ptr(), out: a.Out.Ptr(), bias: optional(a.Bias), add: optional(a.Add), gelu: optional(a.GELU),
+		n: C.i64(a.Out.Len()), width: C.int(a.N),
+	})
+	return nil
+}
+
+// fuses reports whether cuBLASLt may do all of a MatMul. Otherwise it leaves the
+// bare product in fp32 for a kernel of ours: its GELU is only as good as a half,
+// and its kernels for misaligned or in-place operands round before they add.
+func fuses(a *kernels.MatMul) bool {
+	if !a.Out.Type().Half() {
+		return a.GELU.Len() == 0 && rowsUnit("", a.N, a.Out, a.Bias).lanes > 1
 	}
-	return err
+	widths := a.N | a.K
+	if a.TransA {
+		widths |= a.M
+	}
+	return rowsUnit("", widths, a.Out, a.A, a.B, a.Bias, a.Add, a.GELU).lanes > 1 && optional(a.Add) != a.Out.Ptr()
 }
 
 func loadBLAS() (*cublas.Library, error) {

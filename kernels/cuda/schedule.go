@@ -64,78 +64,85 @@ func schedule(tensors []tensor, blocks, places int) lambSchedule {
 		plan.starts = append(plan.starts, int32(len(plan.ops)))
 		plan.ops = appendBlock(plan.ops, tensors, owners, block, blocks, places)
 	}
-	plan.ops = append(plan.ops, make([]op, 16)...)
+	plan.ops = append(plan.ops, make([]op, 31)...) // a warp reads 32 at a time
 	return plan
 }
 
 // appendBlock appends one block's operations.
 func appendBlock(ops []op, tensors []tensor, owners []int32, block, blocks, places int) []op {
-	lag, ahead, holdW := knob("lag", 1), knob("ahead", 1), knob("holdw", 0)
+	lag, holdW, pace := knob("lag", 1), knob("holdw", 1), knob("pace", 1000)
+	pol := func(name string, def int) (a, b, c C.uchar) {
+		v := knob(name, def)
+		return C.uchar(v / 100), C.uchar(v / 10 % 10), C.uchar(v % 10)
+	}
 	type waiting struct {
 		tensor *tensor
 		writes []op
 	}
 	var queue []waiting
+	var writes []op
 	free := make([]C.uchar, places)
 	for i := range free {
 		free[i] = C.uchar(i)
+	}
+	write := func(n int) {
+		for ; n > 0 && len(writes) > 0; n, writes = n-1, writes[1:] {
+			w := writes[0]
+			if w.u_place != nowhere {
+				free = append(free, w.u_place)
+			}
+			if w.w_place != nowhere {
+				free = append(free, w.w_place)
+			}
+			ops = append(ops, w)
+		}
 	}
 	take := func() (place C.uchar) {
 		place, free = free[len(free)-1], free[:len(free)-1]
 		return place
 	}
-	due := func(t *tensor) int {
-		last := (t.first + t.chunks - 1) / blocks
-		if span := last - t.first/blocks + 1; knob("tight", 0) == 1 && span+lag > places {
-			return last
-		}
-		return last + lag
-	}
+	due := func(t *tensor) int { return (t.first+t.chunks-1)/blocks + lag }
 	flush := func(round int) {
 		for ; len(queue) > 0 && due(queue[0].tensor) <= round; queue = queue[1:] {
+			write(len(writes))
 			t := queue[0].tensor
-			ops = append(ops, op{kind: opResolve, segment: C.int(t.segment), index: C.int(t.firstPart), count: C.ushort(min(t.chunks, blocks)), ahead_segment: -1})
-			writes := queue[0].writes
+			ops = append(ops, op{kind: opResolve, segment: C.int(t.segment), index: C.int(t.firstPart), count: C.ushort(min(t.chunks, blocks))})
+			writes = queue[0].writes
 			slices.Reverse(writes)
-			for i, w := range writes {
-				if w.u_place != nowhere {
-					free = append(free, w.u_place)
-				}
-				if w.w_place != nowhere {
-					free = append(free, w.w_place)
-				}
-				_ = i
-				ops = append(ops, w)
-			}
 		}
+		write(pace)
 	}
 	round := 0
 	for k := block; k < len(owners); k, round = k+blocks, round+1 {
 		t := &tensors[owners[k]]
-		o := op{kind: opMoments, segment: C.int(t.segment), index: C.int(k - t.first), u_place: nowhere, w_place: nowhere, ahead_segment: -1}
-		if life := due(t) - round + 1; life <= places && len(free) > 0 {
+		o := op{kind: opMoments, segment: C.int(t.segment), index: C.int(k - t.first), u_place: nowhere, w_place: nowhere}
+		class, def, wdef := "o", 0, 0
+		if life := due(t) - round + 1; life <= places {
+			for len(free) == 0 {
+				write(1)
+			}
 			o.u_place = take()
+			class, def, wdef = "r", 11, 11
 			if holdW == 1 && len(free) >= life {
 				o.w_place = take()
+				class, def, wdef = "h", 111, 11
 			}
 		}
 		if k-blocks < t.first {
 			queue = append(queue, waiting{tensor: t})
 		}
-		write := o
-		write.kind = opWrite
-		queue[len(queue)-1].writes = append(queue[len(queue)-1].writes, write)
-		if next := k + ahead*blocks; ahead > 0 && next < len(owners) {
-			if nt := &tensors[owners[next]]; (next-nt.first+1)*chunkLen <= nt.n {
-				o.ahead_segment, o.ahead_index = C.int(nt.segment), C.int(next-nt.first)
-			}
-		}
+		w := o
+		w.kind = opWrite
+		o.w_cache, o.cache, o.out_cache = pol(class+"m", def)
+		w.w_cache, w.cache, w.out_cache = pol(class+"w", wdef)
+		queue[len(queue)-1].writes = append(queue[len(queue)-1].writes, w)
 		ops = append(ops, o)
 		if k+blocks >= t.first+t.chunks {
-			ops = append(ops, op{kind: opPublish, segment: C.int(t.segment), index: C.int(t.firstPart + (k-t.first)%blocks), ahead_segment: -1})
+			ops = append(ops, op{kind: opPublish, segment: C.int(t.segment), index: C.int(t.firstPart + (k-t.first)%blocks)})
 		}
 		flush(round)
 	}
 	flush(round + 1 + lag)
+	write(len(writes))
 	return append(ops, op{kind: opEnd})
 }

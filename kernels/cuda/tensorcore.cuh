@@ -20,7 +20,7 @@ constexpr int SIDE = 64, PANEL_BYTES = SIDE * SIDE * 2;
 typedef float Sums[8][4];       // [8 columns][2·half + column in the pair]
 typedef unsigned Halves[8][2];  // [8 columns][half]: a pair in each word
 
-// The right-hand matrix is a panel in shared memory, aligned to 1 KiB, with rows of 128 bytes. The 16-byte
+// A matrix in shared memory is a panel, aligned to 1 KiB, with rows of 128 bytes. The 16-byte
 // pieces of a row are permuted by its number, so that reading down a column meets every bank.
 FN unsigned panel_offset(int row, int piece) { return row * 128 + ((piece ^ row) & 7) * 16; }
 
@@ -28,8 +28,14 @@ FN void round_sums(Halves &to, const Sums &from) {
   UNROLL for (int n = 0; n < 8; n++) UNROLL for (int h = 0; h < 2; h++) to[n][h] = pack(TYPE, from[n][2 * h], from[n][2 * h + 1]);
 }
 
-// A product is begin_products, any number of multiply, end_products, and then await_products and settle
-// on each result before it is read. multiply<TRANSPOSED> does d = a·b, or a·bᵀ; it adds to d unless fresh.
+// A product is begin_products, any number of dots and blend, end_products, and then await_products and
+// settle on each result before it is read.
+//
+//   dots:  d = a·bᵀ over the first DEPTH columns of two panels, or d += that unless fresh
+//   blend: d += a·b, with a in registers
+//
+// dots does not take a from registers, where attention's loop would keep it from round to round: ptxas 13.0
+// gives the registers of such an operand to others after the first round.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(PORTABLE)
 
 FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -43,19 +49,27 @@ FN void settle(Halves &a) { UNROLL for (int n = 0; n < 8; n++) UNROLL for (int h
 // offer_panels shows this thread's writes to the tensor cores, which read shared memory by another path.
 FN void offer_panels() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <bool TRANSPOSED, int DEPTH = SIDE> FN void multiply(Sums &d, const Halves &a, unsigned panel, bool fresh) {
-  // The 128-byte permutation, and 1 KiB from each 8 rows to the next.
-  constexpr unsigned long long LAYOUT = 1ull << 62 | 64ull << 32 | 64ull << 16;
+// describe names the 128-byte permutation, 1 KiB from each 8 rows to the next, and where to begin.
+FN unsigned long long describe(unsigned panel, int bytes) { return 1ull << 62 | 64ull << 32 | 64ull << 16 | ((panel & 0x3ffff) / 16 + bytes / 16); }
+
+#define WGMMA                                                                                                            \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12," \
+  " %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 #define FOUR(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
+#define SUMS FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+
+template <int DEPTH> FN void dots(Sums &d, unsigned a, unsigned b, bool fresh) {
   UNROLL for (int k = 0; k < (DEPTH + 15) / 16; k++)
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF
-                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21,"
-                 " %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, add, 1, 1, %38;}"
-                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
-                 : "r"(a[2 * k][0]), "r"(a[2 * k][1]), "r"(a[2 * k + 1][0]), "r"(a[2 * k + 1][1]),
-                   "l"(LAYOUT | ((panel & 0x3ffff) / 16 + k * (TRANSPOSED ? 2 : 128))), "r"((int)(k > 0 || !fresh)), "n"(TRANSPOSED ? 0 : 1));
-#undef FOUR
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" WGMMA "%32, %33, add, 1, 1, 0, 0;}"
+                 : SUMS
+                 : "l"(describe(a, 32 * k)), "l"(describe(b, 32 * k)), "r"((int)(k > 0 || !fresh)));
+}
+
+FN void blend(Sums &d, const Halves &a, unsigned b) {
+  UNROLL for (int k = 0; k < 4; k++)
+    asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                 : SUMS
+                 : "r"(a[2 * k][0]), "r"(a[2 * k][1]), "r"(a[2 * k + 1][0]), "r"(a[2 * k + 1][1]), "l"(describe(b, 16 * 128 * k)));
 }
 
 #else
@@ -67,30 +81,43 @@ FN void settle(Sums &) {}
 FN void settle(Halves &) {}
 FN void offer_panels() {}
 
-template <bool TRANSPOSED, int DEPTH = SIDE> FN void multiply(Sums &d, const Halves &a, unsigned panel, bool fresh) {
+#define LDMATRIX(how, x, at) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at))
+
+// mma adds a product 16 deep to the 16 columns from 8n on.
+FN void mma(Sums &d, int n, const unsigned (&a)[4], const unsigned (&b)[4]) {
+  UNROLL for (int i = 0; i < 2; i++)
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[n + i][0]), "+f"(d[n + i][1]), "+f"(d[n + i][2]), "+f"(d[n + i][3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * i]), "r"(b[2 * i + 1]));
+}
+
+template <int DEPTH> FN void dots(Sums &d, unsigned a, unsigned b, bool fresh) {
   int lane = threadIdx.x % 32;
   if (fresh) UNROLL for (int n = 0; n < 8; n++) UNROLL for (int i = 0; i < 4; i++) d[n][i] = 0;
-  UNROLL for (int k = 0; k < (DEPTH + 15) / 16; k++) UNROLL for (int n = 0; n < 8; n += 2) {
-    unsigned b[4];  // 16 deep, for two groups of 8 columns
-    if (TRANSPOSED)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(panel + panel_offset(8 * (n + lane / 16) + lane % 8, 2 * k + lane / 8 % 2)));
-    else
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(panel + panel_offset(16 * k + lane % 16, n + lane / 16)));
-    UNROLL for (int i = 0; i < 2; i++)
-      asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(d[n + i][0]), "+f"(d[n + i][1]), "+f"(d[n + i][2]), "+f"(d[n + i][3])
-          : "r"(a[2 * k][0]), "r"(a[2 * k][1]), "r"(a[2 * k + 1][0]), "r"(a[2 * k + 1][1]), "r"(b[2 * i]), "r"(b[2 * i + 1]));
+  UNROLL for (int k = 0; k < (DEPTH + 15) / 16; k++) {
+    unsigned left[4], right[4];
+    LDMATRIX("", left, a + panel_offset(threadIdx.x % 128 / 32 * 16 + lane % 16, 2 * k + lane / 16));
+    UNROLL for (int n = 0; n < 8; n += 2) {
+      LDMATRIX("", right, b + panel_offset(8 * (n + lane / 16) + lane % 8, 2 * k + lane / 8 % 2));
+      mma(d, n, left, right);
+    }
+  }
+}
+
+FN void blend(Sums &d, const Halves &a, unsigned b) {
+  int lane = threadIdx.x % 32;
+  UNROLL for (int k = 0; k < 4; k++) UNROLL for (int n = 0; n < 8; n += 2) {
+    unsigned right[4];
+    LDMATRIX(".trans", right, b + panel_offset(16 * k + lane % 16, n + lane / 16));
+    mma(d, n, {a[2 * k][0], a[2 * k][1], a[2 * k + 1][0], a[2 * k + 1][1]}, right);
   }
 }
 
 #endif
 
 // transpose_quad trades words among the four lanes that share a row: word j of lane l becomes word l of
-// lane j. It turns 16 neighbouring bytes for each lane into the layout above, and back.
+// lane j. It turns the layout above into 16 neighbouring bytes for each lane.
 FN void transpose_quad(unsigned (&x)[4]) {
   UNROLL for (int gap = 1; gap <= 2; gap *= 2) UNROLL for (int j = 0; j < 4; j++) if (!(j & gap)) {
     bool upper = threadIdx.x & gap;

@@ -80,7 +80,7 @@ func (s *Set) NewUpdate(spec kernels.UpdateSpec) (kernels.Update, error) {
 func registerPlaces() int { return knob("regs", 6) }
 
 func (u *update) prepareLAMB(whole []tensor) {
-	const placeBytes, staticBytes = 4 * C.CHUNK, 1024
+	const placeBytes, staticBytes = 4 * C.CHUNK, 2048
 	sharedPlaces := knob("smem", (u.set.limits.SharedBytes-staticBytes)/placeBytes)
 	u.lamb = u.kernel(lambUnit, "lamb", C.CHUNK_THREADS, sharedPlaces*placeBytes)
 	plan := schedule(whole, u.set.limits.Multiprocessors, registerPlaces()+sharedPlaces)
