@@ -75,7 +75,7 @@ func onQueuedRanks(t *testing.T, world int, f func(ctx context.Context, r *rank)
 		if err = f(ctx, &rank{r.ID, world, q, q, comm}); err != nil {
 			comm.Abort(err)
 		}
-		return errors.Join(err, main.Sync(ctx))
+		return err
 	})
 }
 

@@ -80,6 +80,15 @@ func TestStepsFollowTheReference(t *testing.T) {
 	}
 }
 
+func TestTheGPUChecksPassBehindAQueuedStream(t *testing.T) {
+	onQueuedRanks(t, 2, func(ctx context.Context, r *rank) error {
+		return errors.Join(checkNumbers(ctx, r), checkClipBefore(ctx, r), checkLossScale(ctx, r), checkWrittenWeights(ctx, r))
+	})
+	onQueuedRanks(t, 1, func(ctx context.Context, r *rank) error {
+		return errors.Join(checkLists(ctx, r), checkWrittenWeights(ctx, r), variantsOf(optim.LAMB)(ctx, r))
+	})
+}
+
 func TestOverlapChangesNoBit(t *testing.T) {
 	onQueuedRanks(t, 4, func(ctx context.Context, r *rank) error {
 		for _, sharding := range []optim.Sharding{optim.ShardFull, optim.ShardHybrid, optim.ShardNone} {
@@ -373,5 +382,24 @@ func TestAModelThatDoesNotFitIsRefusedWithItsSize(t *testing.T) {
 	onRanks(t, 1, func(ctx context.Context, r *rank) error {
 		_, err := optim.New(ctx, r.dev, r.set, nil, vector(device.Float32, 1<<46), newJob(optim.LAMB).cfg)
 		return wantError(err, "each rank needs 268435456 MiB for weights")
+	})
+}
+
+func TestAStepThatAPeerNeverJoinsIsNotReported(t *testing.T) {
+	j := newJob(optim.LAMB)
+	onQueuedRanks(t, 3, func(ctx context.Context, r *rank) error {
+		return r.with(ctx, j.tensors, j.cfg, func(o *optim.Optimizer) error {
+			if r.id == 2 {
+				if err := r.comm.Do(ctx, collective.Barrier()); err != nil {
+					return err
+				}
+				r.comm.Abort(errors.New("the data ran out"))
+				return nil
+			}
+			_ = r.comm.Do(ctx, collective.Barrier()) // the abort may overtake it
+			_ = o.Step(ctx)                          // and may come after this has queued its work
+			_, err := o.Report(ctx, 0)
+			return wantError(err, "rank 2", "the data ran out")
+		})
 	})
 }
