@@ -62,6 +62,8 @@ type trainer struct {
 
 	collected int // the last step whose report has been read
 	flights   [3]flight
+	// alwaysLate has a CPU read each report as late as a GPU does, for tests.
+	alwaysLate bool
 
 	// Evaluation adds to totals on the device, and reads them in pinnedTotals.
 	totals, pinnedTotals device.Buffer
@@ -227,7 +229,7 @@ func (t *trainer) readRatios(f *flight) (err error) {
 // collectReady waits for the step before the one just queued, and takes that
 // one too if it has already ended, as it has on a CPU.
 func (t *trainer) collectReady() error {
-	if err := t.collect(t.step - 1); err != nil {
+	if err := t.collect(t.step - 1); err != nil || t.alwaysLate {
 		return err
 	}
 	if ended, err := t.flight(t.step).ended.Reached(); !ended || err != nil {

@@ -37,6 +37,10 @@ func Exit(err error) {
 // Run is Main for a program that has flags of its own. It returns an error for
 // [Exit]. Ending ctx ends the job at once, with no checkpoint.
 func Run(ctx context.Context, m Model, args []string) error {
+	return run(ctx, m, args, new(trainer))
+}
+
+func run(ctx context.Context, m Model, args []string, t *trainer) error {
 	release := sync.OnceFunc(func() { closeModel(m) })
 	defer release()
 	cfg, handed, err := readConfig(args)
@@ -54,7 +58,7 @@ func Run(ctx context.Context, m Model, args []string) error {
 	if err != nil {
 		return err
 	}
-	t := &trainer{declared: d, group: g}
+	t.declared, t.group = d, g
 	err = t.close(t.run())
 	release() // while its device is still open
 	return g.Close(err)
