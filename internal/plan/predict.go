@@ -13,7 +13,8 @@ func (n *Node) Traffic() (whole, sent int) {
 		return 0, 0
 	}
 	whole = max(n.Bytes(), n.Args[0].Bytes())
-	return whole, n.hops() * whole / n.Groups.Size()
+	size := n.Groups.Size()
+	return whole, whole/size*n.hops() + whole%size*n.hops()/size // hops × whole could overflow
 }
 
 // hops returns how many messages follow each other round a collective's ring.

@@ -112,7 +112,7 @@ func execute(ctx context.Context, comm *collective.Comm, g *Graph, inputs, want 
 		if err != nil {
 			return err
 		}
-		defer dev.Free(b, stream)
+		defer func() { _ = dev.Free(b, stream) }()
 		stream.Copy(b, device.Of(inputs[i][comm.Rank()]))
 		if err := x.Bind(n, b); err != nil {
 			return err
