@@ -37,9 +37,9 @@ type Checkpoints struct {
 	saver   *checkpoint.Saver
 }
 
-// Checkpoints opens a folder of checkpoints. It sets aside pinned host memory
-// for a copy of this rank's share of the state. Every tensor needs a name of its
-// own. The Group's Close closes it.
+// Checkpoints opens a folder of checkpoints. From the next step on it holds
+// pinned host memory for a copy of this rank's share of the state. Every tensor
+// needs a name of its own. The Group's Close closes it.
 func (o *Optimizer) Checkpoints(options CheckpointOptions) (*Checkpoints, error) {
 	g := o.group
 	if options.Out = cmp.Or(options.Out, g.session.Out()); options.Out == "" {
@@ -53,8 +53,15 @@ func (o *Optimizer) Checkpoints(options CheckpointOptions) (*Checkpoints, error)
 		return nil, err
 	}
 	c := &Checkpoints{opt: o, options: options, store: store}
-	g.checkpoints = append(g.checkpoints, c)
+	g.checkpoints, o.unprepared = append(g.checkpoints, c), append(o.unprepared, c)
 	return c, nil
+}
+
+func (c *Checkpoints) prepare() (err error) {
+	if c.saver == nil {
+		c.saver, err = c.store.NewSaver(piecesOf(c.opt.Share()))
+	}
+	return err
 }
 
 // Load gives the optimizer the newest sound checkpoint, or the one that the
@@ -81,9 +88,9 @@ func (c *Checkpoints) Load() (step int, state []byte, err error) {
 }
 
 // Save begins a checkpoint of the steps so far, numbered step, with state as the
-// program's own; only rank 0's is kept. It holds training up while this rank's
-// share is copied to host memory, and if the last checkpoint is still being
-// written. The writing goes on in the background, and a failure of it is
+// program's own; only rank 0's is kept. It waits for those steps, and for the
+// last checkpoint if that is still being written, and the device then waits while
+// this rank's share is copied to host memory. The writing goes on in the background, and a failure of it is
 // returned by the next call.
 func (c *Checkpoints) Save(step int, state []byte) error {
 	g := c.opt.group
@@ -92,11 +99,10 @@ func (c *Checkpoints) Save(step int, state []byte) error {
 	}
 	g.progress(session.Saving, step)
 	defer g.Alive()
-	share := c.opt.Share() // which also takes in weights that were written by hand
-	clock, err := c.opt.State(g.ctx)
-	if err == nil && c.saver == nil {
-		c.saver, err = c.store.NewSaver(piecesOf(share))
+	if err := c.prepare(); err != nil {
+		return err
 	}
+	clock, err := c.opt.State(g.ctx)
 	if err != nil {
 		return err
 	}

@@ -9,7 +9,7 @@
 // Either program runs as it is under "launcher -np 4 -- ./trainer train.yaml",
 // under mpirun, srun or torchrun, or alone as a job of one rank.
 //
-// Nothing that was computed after a rank failed reaches the metrics, a
-// checkpoint or the final weights: each is written only once every rank has
-// seen the step complete with its collectives still sound.
+// Nothing that was computed after a rank failed reaches a checkpoint, nor under
+// Main the metrics or the final weights: each is written only once every rank
+// has seen the step complete with its collectives still sound.
 package worker

@@ -131,6 +131,8 @@ func (l *ledger) watch(step int) func(context.Context) (checkpoint.Clock, error)
 		select {
 		case clock := <-ready:
 			return clock, nil
+		case <-l.failed:
+			return checkpoint.Clock{}, l.failure
 		case <-ctx.Done():
 			return checkpoint.Clock{}, context.Cause(ctx)
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/checkpoint"
 	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/recipe"
 	"github.com/drover-ml/drover/internal/session"
 	"github.com/drover-ml/drover/optim"
@@ -94,6 +95,9 @@ func (t *trainer) run() error {
 		if err := t.train(); err != nil {
 			return err
 		}
+	}
+	if t.step > t.cfg.Steps {
+		_ = t.group.emit(metrics.Note{Text: fmt.Sprintf("the job is at step %d, beyond steps: %d; -resume-from goes back", t.step, t.cfg.Steps)})
 	}
 	return t.finish()
 }

@@ -13,6 +13,9 @@ type Optimizer struct {
 	group   *Group
 	tensors []optim.Tensor
 	rule    optim.Rule
+	// unprepared are the Checkpoints that have yet to pin their memory. They
+	// wait for a step, before which the weights may not be in place.
+	unprepared []*Checkpoints
 }
 
 // NewOptimizer is optim.New for this Group. Every rank calls it. The Group's
@@ -30,5 +33,13 @@ func (g *Group) NewOptimizer(tensors []optim.Tensor, cfg optim.Config) (*Optimiz
 // Step is the optimizer's Step, and a sign of life for the watchdog.
 func (o *Optimizer) Step(ctx context.Context) error {
 	o.group.Alive()
-	return o.Optimizer.Step(ctx)
+	if err := o.Optimizer.Step(ctx); err != nil {
+		return err
+	}
+	for ; len(o.unprepared) > 0; o.unprepared = o.unprepared[1:] {
+		if err := o.unprepared[0].prepare(); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -128,7 +128,10 @@ func (t *trainer) build(from *checkpoint.Run) error {
 			t.adapted = append(t.adapted, i)
 		}
 	}
-	t.opt, err = optim.New(g.Context(), g.Device(), g.Kernels(), g.Comm(), tensors, config)
+	opt, err := g.NewOptimizer(tensors, config)
+	if err == nil {
+		t.opt = opt.Optimizer // the loop tells the watchdog more than opt.Step would
+	}
 	return err
 }
 
@@ -356,6 +359,9 @@ func (t *trainer) close(err error) error {
 	if t.saver != nil {
 		// A full disk explains whatever else failed after it.
 		if failure := t.saver.Wait(); errors.As(failure, new(checkpoint.DiskError)) {
+			err = failure
+		}
+		if failure := t.saver.Close(); err == nil {
 			err = failure
 		}
 	}
