@@ -5,7 +5,7 @@
 #
 # docs/config.md describes every key.
 out: runs/demo
-steps: 300
+steps: 500
 model: {layers: 4, width: 128, heads: 4, context: 64, vocab: 256}
 data:
   train: ${GOROOT}/src
@@ -13,6 +13,6 @@ data:
   val_fraction: 0.1
   batch: 16
 optimizer: {name: lamb, lr: 0.01}
-schedule: {warmup: 30, decay: cosine, final: 0.1}
+schedule: {warmup: 50, decay: cosine, final: 0.1}
 eval: {every: 100, windows: 128}
 checkpoint: {every: 100, keep: 2}

@@ -21,8 +21,10 @@ func (e *Error) Error() string {
 	var b strings.Builder
 	switch {
 	case e.Override != "":
-		fmt.Fprintf(&b, "override %s: %v", shown(e.Override), e.Err)
-		return b.String()
+		fmt.Fprintf(&b, "override %s: ", shown(e.Override))
+		if key, _, _ := strings.Cut(e.Override, "="); !strings.HasPrefix(e.Key, key+".") {
+			return b.String() + e.Err.Error() // the override shows the key and the value
+		}
 	case e.Line > 0:
 		fmt.Fprintf(&b, "%s:%d: ", e.File, e.Line)
 	case e.File != "":
@@ -40,17 +42,22 @@ func (e *Error) Unwrap() error { return e.Err }
 
 // shown makes a user's text fit for a message: short, with nothing invisible.
 func shown(s string) string {
-	const most = 200
-	if runes := []rune(s); len(runes) > most {
-		s = string(runes[:most]) + "..."
-	}
-	if s != strings.TrimSpace(s) || strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsPrint(r) }) {
+	if s = clipped(s); s != strings.TrimSpace(s) || strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsPrint(r) }) {
 		return fmt.Sprintf("%q", s)
 	}
 	return s
 }
 
-// place is where a key was set: a line of the file, or an override.
+func clipped(s string) string {
+	const mostBytes = 200
+	if len(s) <= mostBytes+len("...") {
+		return s
+	}
+	return strings.ToValidUTF8(s[:mostBytes], "") + "..."
+}
+
+// place is where a key was set: a line of the file, or an override. Its texts
+// are clipped, since every item of a long list has a place that travels.
 type place struct {
 	Line     int    `json:"line,omitempty"`
 	Override string `json:"override,omitempty"`

@@ -235,17 +235,19 @@ func TestOverrides(t *testing.T) {
 		t.Errorf("got  %swant %s", got, want)
 	}
 	for override, want := range map[string]string{
-		"optimizer.lrr=1":         "override optimizer.lrr=1: unknown key; did you mean optimizer.lr?",
-		"optimzer.lr=1":           "did you mean optimizer?",
-		"steps=2.9":               "override steps=2.9: want a whole number",
-		"steps=":                  "it has no value",
-		"steps":                   "want key=value",
-		"a..b=1":                  "want key=value",
-		"--steps=1":               "no dash",
-		"model.heads=5":           "override model.heads=5: model.width (128) must be divisible",
-		"optimizer.lr.x=1":        "optimizer.lr is a single value",
-		"optimizer.groups.3.lr=1": "a list of 1",
-		"data.train=[a":           "override data.train=[a: not valid YAML",
+		"optimizer.lrr=1":             "override optimizer.lrr=1: unknown key; did you mean optimizer.lr?",
+		"optimzer.lr=1":               "did you mean optimizer?",
+		"steps=2.9":                   "override steps=2.9: want a whole number",
+		"steps=":                      "it has no value",
+		"optimizer=":                  "would drop the whole section",
+		"model={layers: 2, width: x}": "override model={layers: 2, width: x}: model.width: x: want a number",
+		"steps":                       "want key=value",
+		"a..b=1":                      "want key=value",
+		"--steps=1":                   "no dash",
+		"model.heads=5":               "override model.heads=5: model.width (128) must be divisible",
+		"optimizer.lr.x=1":            "optimizer.lr is a single value",
+		"optimizer.groups.3.lr=1":     "a list of 1",
+		"data.train=[a":               "override data.train=[a: not valid YAML",
 	} {
 		_, err := Parse("train.yaml", []byte(text), []string{override}, Options{})
 		wantError(t, err, want)
@@ -317,6 +319,25 @@ func TestPaths(t *testing.T) {
 	}
 	_, err := Parse("train.yaml", []byte("data: {train: .}"), nil, Options{})
 	wantError(t, err, "would train on its own output")
+}
+
+func TestDotDotLeavesALinkedFolderAsTheShellWould(t *testing.T) {
+	root, err := filepath.EvalSymlinks(t.TempDir())
+	if err = errors.Join(err, os.MkdirAll(root+"/scratch/job", 0o777), os.Symlink("scratch/job", root+"/link")); err != nil {
+		t.Fatal(err)
+	}
+	t.Chdir(root + "/link")
+	c, err := Parse("train.yaml", []byte("out: ../runs\ndata: {train: ../a.txt}"), nil, Options{})
+	if err != nil || c.Out != root+"/scratch/runs" || c.Data.Train[0] != root+"/scratch/a.txt" {
+		t.Errorf("got %+v, %v", c, err)
+	}
+}
+
+func TestALongListInAnOverrideTravelsInLinearSpace(t *testing.T) {
+	c := load(t, "", "data.train=["+strings.Repeat("/data/shard.bin, ", 3000)+"]")
+	if size := len(c.Encode()); len(c.Data.Train) != 3000 || size > 1<<20 {
+		t.Errorf("%d paths take %d bytes", len(c.Data.Train), size)
+	}
 }
 
 func TestGoRootIsFoundWithoutTheVariable(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 
 // override applies one key=value to the tree of the file.
 func (o *origin) override(root *node, override string) error {
-	here := place{Override: override}
+	here := place{Override: clipped(override)}
 	key, text, ok := strings.Cut(override, "=")
 	// A script saved with CRLF leaves a carriage return on its last argument.
 	key, text = strings.TrimSpace(key), strings.TrimSpace(text)
@@ -26,12 +26,12 @@ func (o *origin) override(root *node, override string) error {
 	}
 
 	// Only lists, sections and quoted text are YAML, so a path may hold # or ": ".
-	value := &node{kind: scalar, text: text, place: place{Override: override, Value: text}}
+	value := &node{kind: scalar, text: text, place: place{Override: here.Override, Value: clipped(text)}}
 	if text == "" || text == "null" {
 		value.kind = null
 	} else if strings.ContainsAny(text[:1], `[{"'`) {
 		var err error
-		if value, err = (&parser{origin: o, override: override}).parse(text); err != nil {
+		if value, err = (&parser{origin: o, override: here.Override}).parse(text); err != nil {
 			return err
 		}
 	}
@@ -52,6 +52,9 @@ func (o *origin) override(root *node, override string) error {
 			parent.items = append(parent.items, &node{key: name, place: here})
 		}
 		parent = parent.child(name)
+	}
+	if parent.kind == section && value.kind == null {
+		return o.errorAt(here, key, "it has no value, and would drop the whole section")
 	}
 	parent.merge(value)
 	return nil

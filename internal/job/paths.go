@@ -108,11 +108,18 @@ func homeFolder(name string) (string, error) {
 	return u.HomeDir, nil
 }
 
+// absolute follows .. as the system does: from where a linked folder really is.
 func absolute(dir, path string) string {
-	if filepath.IsAbs(path) {
-		return filepath.Clean(path)
+	if !filepath.IsAbs(path) {
+		path = dir + "/" + path
 	}
-	return filepath.Join(dir, path)
+	if i := strings.LastIndex(path+"/", "/../"); i >= 0 {
+		up, rest := path[:i+len("/..")], path[i+len("/.."):]
+		if folder, err := filepath.EvalSymlinks(up); err == nil {
+			return filepath.Join(folder, rest)
+		}
+	}
+	return filepath.Clean(path)
 }
 
 // listedUnder reports whether reading a folder as data would reach path.

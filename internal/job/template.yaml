@@ -3,7 +3,7 @@
 # line, as in optimizer.lr=0.005. Keys that are commented out show their defaults.
 
 out: runs/demo            # checkpoints, metrics and the model; relative to the working directory
-steps: 300
+steps: 500
 # device: auto            # auto | cpu | cuda
 # precision: auto         # auto (bf16 on a GPU, fp32 on a CPU) | fp32 | bf16 | fp16
 # seed: 0
@@ -35,7 +35,7 @@ optimizer:
   # clip: 1.0             # the largest gradient norm; 0 turns clipping off
 
 schedule:
-  warmup: 30
+  warmup: 50
   # decay: cosine         # cosine | linear | constant
   # final: 0.1            # the last rate, as a share of lr
 

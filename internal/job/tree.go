@@ -153,7 +153,7 @@ func (p *parser) convert(y *yaml.Node, key string, depth int) (*node, error) {
 		if y.Style&(yaml.LiteralStyle|yaml.FoldedStyle) != 0 {
 			n.text = strings.TrimRight(n.text, "\n")
 		}
-		if n.place.Value = n.text; y.ShortTag() != "!!null" {
+		if n.place.Value = clipped(n.text); y.ShortTag() != "!!null" {
 			n.kind = scalar
 		}
 	}
