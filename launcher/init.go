@@ -16,7 +16,7 @@ func init() {
 	register(command{
 		name:    "init",
 		usage:   "[FILE]",
-		summary: "Write a commented train.yaml that runs as it is.\nIt never replaces a file. With - for FILE it prints the text.",
+		summary: "write a commented train.yaml that runs as it is\nIt never replaces a file. With - for FILE it prints the text.",
 		examples: `launcher init
 launcher init experiments/wide.yaml`,
 		run: runInit,
