@@ -5,8 +5,8 @@
 // cache, where a BLAS needs passes and buffers of its own for each. A BLAS has
 // its own threads, which would spin against this package's. Its bits change with
 // its version and its thread count. And one older than the CPU, as a stable
-// distribution's often is, falls back to SSE3 without a word. docs/model.md says
-// how to compare speeds.
+// distribution's often is, falls back to narrower vectors without a word.
+// scripts/bench-matmul compares the speeds.
 //
 // A task is a block of Out. It goes along K in chunks of KC: it packs that chunk
 // of B into panels that stay in L2, then sweeps MR rows of A, which stay in L1,
@@ -77,21 +77,65 @@ static strided pack_a(const drover_matmul_args *a, float *group, int64_t k0, int
   return (strided){group, A_ROW, 1};
 }
 
+// prefetch asks for part of a matrix, which may reach past its end, to be brought into L2.
+DROVER_FN void prefetch(drover_buf b, int64_t at, int64_t row, int64_t rows, int64_t cols) {
+  int64_t size = type_bytes(b.type);
+  for (int64_t r = 0; b.ptr && r < rows; r++)
+    for (int64_t i = 0; i < cols * size; i += 64) __builtin_prefetch((const void *)((uintptr_t)b.ptr + (at + r * row) * size + i), 0, 2);
+}
+
+// upcoming is part of a matrix that will be read next, and is asked for a few rows at each tile.
+typedef struct {
+  drover_buf b;
+  int64_t at, row, rows, cols, share;
+} upcoming;
+
+DROVER_FN upcoming spread(drover_buf b, int64_t at, int64_t row, int64_t rows, int64_t cols, int64_t tiles) {
+  return (upcoming){b, at, row, rows, cols, ceil_div(rows, tiles)};
+}
+
+DROVER_FN void advance(upcoming *u) {
+  prefetch(u->b, u->at, u->row, min64(u->share, u->rows), u->cols);
+  u->at += u->share * u->row;
+  u->rows -= u->share;
+}
+
+// Packing and finishing are bound by the latency of memory, and a tile leaves
+// memory idle. So each tile fetches a little of what those will touch next.
 static void matmul_task(const void *arg, int64_t task, int thread) {
   const matmul_job *j = arg;
   const drover_matmul_args *a = &j->a;
   int64_t across = ceil_div(a->n, j->cols), row = task / across * j->rows, col = task % across * j->cols;
-  int64_t rows = min64(j->rows, a->m - row), cols = min64(j->cols, a->n - col);
+  int64_t rows = min64(j->rows, a->m - row), cols = min64(j->cols, a->n - col), tiles = ceil_div(cols, NR);
   float *panels = j->scratch + (int64_t)thread * MATMUL_FLOATS, *group = panels + KC * NC, *block = group + GROUP * A_ROW;
 
   for (int64_t k0 = 0; k0 < a->k; k0 += KC) {
-    int64_t k = min64(KC, a->k - k0), panel = pack_b(a, panels, k0, k, col, cols);
+    int64_t k = min64(KC, a->k - k0), k1 = k0 + k, next_k = min64(KC, a->k - k1), panel = pack_b(a, panels, k0, k, col, cols);
+    int64_t all = tiles * ceil_div(rows, MR);
+    upcoming next_a = {0}, next_b = a->trans_b ? spread(a->b, col * a->k + k1, a->k, cols, next_k, all)
+                                               : spread(a->b, k1 * a->n + col, a->n, next_k, cols, all);
     strided left = {0};
     for (int64_t r = 0; r < rows; r += MR, left.p += MR * left.row) {
-      if (r % GROUP == 0) left = pack_a(a, group, k0, k, row + r, min64(GROUP, rows - r));
+      if (r % GROUP == 0) {
+        int64_t height = min64(GROUP, rows - r), more = r + GROUP < rows;
+        int64_t top = more ? row + r + GROUP : row, from = more ? k0 : k1, depth = more ? k : next_k;
+        left = pack_a(a, group, k0, k, row + r, height);
+        next_a = a->trans_a ? spread(a->a, from * a->m + top, a->m, depth, GROUP, tiles * ceil_div(height, MR))
+                            : spread(a->a, top * a->k + from, a->k, GROUP, depth, tiles * ceil_div(height, MR));
+      }
       float *sums = a->k > KC ? block + r * C_ROW : block;  // with one chunk, nothing need outlast its rows
-      for (int64_t c = 0; c < cols; c += NR) tile(sums + c, C_ROW, &left, panels + c / NR * panel, NR, k, k0 > 0);
-      if (k0 + k < a->k) continue;
+      for (int64_t c = 0; c < cols; c += NR) {
+        advance(&next_a);
+        advance(&next_b);
+        if (next_k == 0) {
+          int64_t at = (row + r) * a->n + col + c;
+          prefetch(a->out, at, a->n, MR, NR);
+          prefetch(a->add, at, a->n, MR, NR);
+          prefetch(a->gelu, at, a->n, MR, NR);
+        }
+        tile(sums + c, C_ROW, &left, panels + c / NR * panel, NR, k, k0 > 0);
+      }
+      if (next_k > 0) continue;
       for (int64_t i = r; i < min64(rows, r + MR); i++, sums += C_ROW) finish_row(a, sums, (row + i) * a->n + col, col, cols);
     }
   }
