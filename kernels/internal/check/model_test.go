@@ -1,0 +1,68 @@
+package check
+
+import (
+	"math"
+	"reflect"
+	"testing"
+
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/kernels"
+)
+
+// spoilEachField wants good to pass without allocating, and to be refused once any one operand or size is wrong.
+func spoilEachField[T any](t *testing.T, check func(T) error, good T) {
+	t.Run(reflect.TypeFor[T]().Name(), func(t *testing.T) {
+		if err := check(good); err != nil {
+			t.Fatal(err)
+		}
+		if n := testing.AllocsPerRun(10, func() { _ = check(good) }); n != 0 {
+			t.Errorf("a check that passes makes %v allocations", n)
+		}
+		for _, field := range reflect.VisibleFields(reflect.TypeFor[T]()) {
+			var wrong []any
+			switch v := reflect.ValueOf(good).FieldByIndex(field.Index).Interface().(type) {
+			case device.Buffer:
+				wrong = []any{
+					device.At(nil, v.Type(), v.Len()+1, v.Space()),
+					device.At(nil, device.Int64, v.Len(), v.Space()),
+					device.At(nil, v.Type(), v.Len(), device.Host),
+				}
+				if field.Name == "Dst" { // any length will do
+					wrong = wrong[1:]
+				}
+			case int:
+				if wrong = []any{-1}; field.Name != "First" {
+					wrong = append(wrong, 0, v+1, math.MaxInt)
+				}
+			}
+			for _, value := range wrong {
+				bad := good
+				reflect.ValueOf(&bad).Elem().FieldByIndex(field.Index).Set(reflect.ValueOf(value))
+				if check(bad) == nil {
+					t.Errorf("%s may be %v", field.Name, value)
+				}
+			}
+		}
+	})
+}
+
+func TestEveryOperandAndSizeIsChecked(t *testing.T) {
+	of := func(dtype device.DType, n int) device.Buffer { return device.At(nil, dtype, n, device.GPU) }
+	h := func(n int) device.Buffer { return of(device.BFloat16, n) }
+	f := func(n int) device.Buffer { return of(device.Float32, n) }
+	attention := kernels.Attention{Out: h(120), QKV: h(360), LogSumExp: f(24), Batch: 2, Context: 3, Heads: 4, HeadWidth: 5}
+
+	spoilEachField(t, AddRows, kernels.AddRows{Dst: f(7), First: 3, Src: h(8), Pairs: of(device.Int32, 4), Width: 4})
+	spoilEachField(t, Embed, kernels.Embed{Out: h(24), Table: h(20), Positions: h(12), Tokens: of(device.Int32, 6), Context: 3, Width: 4})
+	spoilEachField(t, LayerNorm, kernels.LayerNorm{Out: h(12), X: h(12), Gain: h(4), Bias: h(4), Stats: f(6)})
+	spoilEachField(t, LayerNormBackward, kernels.LayerNormBackward{
+		DX: h(12), DGain: h(4), DBias: h(4), DOut: h(12), X: h(12), Gain: h(4), Stats: f(6), DResidual: h(12), DXSum: h(4),
+	})
+	spoilEachField(t, MatMul, kernels.MatMul{Out: h(6), A: h(8), B: h(12), M: 2, N: 3, K: 4, Bias: h(3), Add: h(6), GELU: h(6)})
+	spoilEachField(t, GELUBackward, kernels.GELUBackward{D: h(12), X: h(12), DSum: h(4)})
+	spoilEachField(t, Attention, attention)
+	spoilEachField(t, AttentionBackward, kernels.AttentionBackward{Attention: attention, DQKV: h(360), DOut: h(120)})
+	spoilEachField(t, CrossEntropy, kernels.CrossEntropy{
+		Logits: h(12), Targets: of(device.Int32, 3), Total: of(device.Float64, 1), Vocab: 4, LossScale: f(1),
+	})
+}
