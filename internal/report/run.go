@@ -257,11 +257,17 @@ func (r *Run) putOwn(e metrics.Event, step int64, values map[string]metrics.Floa
 
 // rewind notes that the work after step is being done again.
 func (r *Run) rewind(step int64) {
-	kept, _ := r.curves[timeKey].before(step + 1).last()
+	newest, _ := r.curves[timeKey].before(step + 1).last()
+	kept := newest.value
+	for _, c := range r.checkpoints { // Saving and evaluating that step need not be done again.
+		if c.Step == step {
+			kept = max(kept, c.Time-c.Seconds)
+		}
+	}
 	for i := range r.groups {
 		g := &r.groups[i]
 		if lost := g.lastStep - max(step, g.ResumedFrom); lost > g.lostSteps {
-			g.lostSteps, g.lostFrom = lost, min(max(g.Time, kept.value), g.end)
+			g.lostSteps, g.lostFrom = lost, min(max(g.Time, kept), g.end)
 		}
 	}
 	r.forgetAfter(step)
