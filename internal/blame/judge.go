@@ -43,7 +43,7 @@ func Judge(ranks []Status) Verdict {
 		earliest(func(s Status) bool { return s.Is(Killed) }),
 		earliest(func(s Status) bool { return s.Is(Lost) }),
 		mismatched,
-		failed,
+		earliest(func(s Status) bool { return s.Is(Failed) }),
 		frozen,
 		Deserted,
 		absent,
@@ -75,17 +75,6 @@ func earliest(match func(Status) bool) func([]Status) (Verdict, bool) {
 		}
 		return Verdict{Rank: first.Culprit, Cause: first.Cause, Code: first.Code}, true
 	}
-}
-
-// failed blames the first rank to fail by itself. A program that never joins cannot
-// say that it is a victim, so a rank that was gone by then is mentioned.
-func failed(ranks []Status) (Verdict, bool) {
-	v, ok := earliest(func(s Status) bool { return s.Is(Failed) })(ranks)
-	done := where(ranks, func(s Status) bool { return s.Is(Finished) && s.Joins == 0 })
-	if ok && len(done) > 0 {
-		v.Cause += fmt.Sprintf(" (%s had already exited with status 0)", rendezvous.RankList(done))
-	}
-	return v, ok
 }
 
 func mismatched(ranks []Status) (Verdict, bool) {
@@ -120,8 +109,9 @@ func frozen(ranks []Status) (Verdict, bool) {
 func Deserted(ranks []Status) (Verdict, bool) {
 	joins := mostJoins(ranks)
 	for _, s := range ranks {
-		if s.Is(Finished) && s.Joins < joins {
-			return Verdict{Rank: s.Rank, Cause: "exited with status 0 without joining the group that the others wait for", Code: exit.Failed}, true
+		if s.Is(Finished, Stopped) && s.Joins < joins {
+			cause := cmp.Or(s.End.Cause, "exited with status 0") + " without joining the group that the others wait for"
+			return Verdict{Rank: s.Rank, Cause: cause, Code: exit.Failed}, true
 		}
 	}
 	return Verdict{}, false

@@ -7,6 +7,7 @@ package blame
 
 import (
 	"errors"
+	"syscall"
 	"time"
 
 	"github.com/drover-ml/drover/collective"
@@ -52,6 +53,8 @@ type End struct {
 	Cause string `json:"cause,omitempty"`
 	// Code is the job's exit status if a restart would not help, and otherwise 0.
 	Code int `json:"code,omitempty"`
+	// Signal is the one that the process died of, if any.
+	Signal syscall.Signal `json:"signal,omitempty"`
 	// Culprit is the rank that the cause points to, or -1.
 	Culprit int       `json:"culprit"`
 	At      time.Time `json:"at"`

@@ -117,6 +117,12 @@ func (p *Pace) Idle(now time.Duration) time.Duration { return now - p.moved }
 // Silent is the time since its last beat.
 func (p *Pace) Silent(now time.Duration) time.Duration { return now - p.heard }
 
+// Late reports whether the rank has been in one step for much longer than it has
+// ever needed. That is worth showing long before it is worth a restart.
+func (p *Pace) Late(now time.Duration) bool {
+	return p.Beat.Phase == Stepping && p.steps >= warmUpSteps && p.Idle(now) > max(2*time.Second, 2*p.longest[Stepping])
+}
+
 // Limit is how long the rank may now be idle.
 func (p *Pace) Limit(t Timeouts) time.Duration {
 	phase := p.Beat.Phase

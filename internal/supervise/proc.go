@@ -1,0 +1,71 @@
+package supervise
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+// flagExiting is the kernel's PF_EXITING.
+const flagExiting = 0x4
+
+// stat is part of /proc/PID/stat. It is zero for a process that cannot be read.
+type stat struct {
+	state         byte
+	parent, group int
+	flags         int
+}
+
+func readStat(pid int) stat {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	// The name before them may hold anything, spaces and brackets included.
+	fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:]))
+	if len(fields) < 7 {
+		return stat{}
+	}
+	number := func(i int) int {
+		n, _ := strconv.Atoi(fields[i])
+		return n
+	}
+	return stat{state: fields[0][0], parent: number(1), group: number(2), flags: number(6)}
+}
+
+func (s stat) stopped() bool { return s.state == 'T' || s.state == 't' }
+func (s stat) exiting() bool { return s.flags&flagExiting != 0 }
+
+// catches reports whether the process has a handler for sig.
+func catches(pid int, sig syscall.Signal) bool {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	_, rest, _ := strings.Cut(string(text), "\nSigCgt:")
+	digits, _, _ := strings.Cut(rest, "\n")
+	mask, err := strconv.ParseUint(strings.TrimSpace(digits), 16, 64)
+	return err == nil && mask&(1<<(sig-1)) != 0
+}
+
+// hasEnv reports whether the process was started with the entry in its environment.
+func hasEnv(pid int, entry string) bool {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
+	for e := range bytes.SplitSeq(text, []byte{0}) {
+		if string(e) == entry {
+			return true
+		}
+	}
+	return false
+}
+
+// living returns every process that has not begun to die.
+func living() map[int]stat {
+	entries, _ := os.ReadDir("/proc")
+	all := map[int]stat{}
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			if s := readStat(pid); s.state != 0 && !s.exiting() {
+				all[pid] = s
+			}
+		}
+	}
+	return all
+}
