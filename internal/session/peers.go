@@ -84,7 +84,6 @@ func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
 	for _, problem := range p.health.Problems() {
 		_ = p.Emit(metrics.Warning{Text: hostname() + ": " + problem}) // The next event meets the same trouble.
 	}
-	p.confineNCCL(group)
 	p.inquest.start()
 	return group, nil
 }
@@ -191,16 +190,6 @@ func (p *peers) meetAtAddress(ctx context.Context, m *rendezvous.Meeting) error 
 	m.Contact = rendezvous.Contact{Addr: netip.AddrPortFrom(ip, port), Secret: secret}
 	m.Locate = func(context.Context) (rendezvous.Contact, error) { return m.Contact, nil }
 	return nil
-}
-
-// confineNCCL keeps NCCL's sockets on loopback for one host, or on -iface, unless
-// the user has said where they go.
-func (p *peers) confineNCCL(group *rendezvous.Group) {
-	const variable = "NCCL_SOCKET_IFNAME"
-	ip := group.Members()[p.rank].Addr.Addr()
-	if p.options.OwnProcess && os.Getenv(variable) == "" && (ip.IsLoopback() || p.settings.iface != "") {
-		_ = os.Setenv(variable, "="+cmp.Or(p.settings.iface, rendezvous.InterfaceOf(ip))) // The name is valid.
-	}
 }
 
 func (p *peers) show(event metrics.Event) {

@@ -1,0 +1,75 @@
+package cluster
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/drover-ml/drover/internal/checkpoint"
+	"github.com/drover-ml/drover/internal/metrics"
+	"github.com/drover-ml/drover/internal/outlock"
+)
+
+// adopt locks a folder that the job writes to, and returns the one for logs and
+// events, which is the first.
+func (h *host) adopt(dir string) (events string, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if dir == "" {
+		return h.Out, nil
+	}
+	if dir, err = filepath.Abs(dir); err != nil {
+		return "", err
+	}
+	if h.locks[dir] == nil {
+		lock, err := outlock.Take(dir, h.tag())
+		if err != nil {
+			return "", err
+		}
+		if lock.Warning != "" {
+			h.Console.Show(metrics.Warning{Text: lock.Warning})
+		}
+		if len(h.locks) == 0 {
+			h.Out = dir
+			h.logs.SetDir(dir)
+		}
+		h.locks[dir] = lock
+	}
+	h.savesIn = dir
+	return h.Out, nil
+}
+
+// tag is equal on the launchers of one job, which may so share a folder.
+func (h *host) tag() string {
+	mac := hmac.New(sha256.New, h.Secret)
+	fmt.Fprint(mac, "drover lock ", h.label())
+	return fmt.Sprintf("%x", mac.Sum(nil))
+}
+
+// newest is the step of the newest checkpoint that this host can see, or 0.
+func (h *host) newest() int64 {
+	h.mu.Lock()
+	dir := h.savesIn
+	h.mu.Unlock()
+	if dir == "" {
+		return 0
+	}
+	return int64(checkpoint.Latest(dir))
+}
+
+// store appends to metrics.jsonl. That is rank 0's task while there is one.
+func (h *host) store(failure metrics.Failure) {
+	dir, _ := h.adopt("") // It only reads.
+	if dir == "" {
+		return
+	}
+	file, err := metrics.Append(dir)
+	if err == nil {
+		err = errors.Join(file.Emit(failure), file.Close())
+	}
+	if err != nil {
+		h.Console.Show(metrics.Warning{Text: "the failure could not be recorded: " + err.Error()})
+	}
+}
