@@ -54,7 +54,9 @@ func (t *trained) describe() error {
 		return n
 	}
 	t.config = gpt.Config{Layers: size("layers"), Width: size("width"), Heads: size("heads"), Context: size("context"), Vocab: size("vocab")}
-	same := func(a gpt.Tensor, b checkpoint.Tensor) bool { return a.Name == b.Name && slices.Equal(a.Shape, b.Shape) }
+	same := func(a gpt.Tensor, b checkpoint.Tensor) bool {
+		return a.Name == b.Name && slices.Equal(a.Shape, b.Shape)
+	}
 	if t.config.Check() != nil || !slices.EqualFunc(t.config.Tensors(), t.Tensors, same) {
 		return exit.Usagef("%s holds another trainer's model, and this command reads only the built-in GPT", t.Path)
 	}

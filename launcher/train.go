@@ -1,0 +1,216 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/term"
+
+	"github.com/drover-ml/drover/internal/cluster"
+	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/gpus"
+	"github.com/drover-ml/drover/internal/job"
+	"github.com/drover-ml/drover/internal/metrics"
+	"github.com/drover-ml/drover/internal/monitor"
+	"github.com/drover-ml/drover/internal/remote"
+	"github.com/drover-ml/drover/internal/supervise"
+	"github.com/drover-ml/drover/worker"
+	"github.com/drover-ml/drover/worker/gpt"
+)
+
+func init() {
+	register(command{
+		usage: "[flags] train.yaml [key=value ...]\n[flags] -- PROGRAM [ARG ...]",
+		summary: "train, or run your own trainer on every rank; the same command again resumes\n" +
+			"A rank that fails is named, and the group restarts from the last checkpoint.\n" +
+			"SIGTERM or Ctrl-C stops with a checkpoint. SIGUSR1 takes one and goes on.",
+		examples: `launcher -np 8 train.yaml
+launcher train.yaml steps=500 optimizer.lr=0.003
+# Two hosts, over ssh:
+launcher -H node0:8,node1:8 train.yaml
+# The same command on each of two hosts:
+launcher -nnodes 2 -join node0:29400 -secret-file drover.secret train.yaml
+# A script written for torchrun:
+launcher -np 8 -out runs/mine -- python train.py`,
+		handlesSignals: true,
+		run:            train,
+	})
+	register(command{
+		name:           remote.AgentCommand,
+		summary:        "be one host for the launcher that started this process over ssh",
+		examples:       "launcher -H node0:8,node1:8 train.yaml",
+		hidden:         true,
+		handlesSignals: true,
+		run: func(ctx context.Context, flags *flag.FlagSet, args []string) error {
+			if _, err := parseExactly(flags, args); err != nil {
+				return err
+			}
+			return remote.Serve(ctx, os.Stdin, os.Stdout, prepareHost)
+		},
+	})
+	register(command{
+		name:           cluster.KeeperCommand,
+		summary:        "end what the ranks have started, once their launcher has ended",
+		examples:       "launcher -np 2 -- ./trainer",
+		hidden:         true,
+		handlesSignals: true,
+		run: func(_ context.Context, flags *flag.FlagSet, args []string) error {
+			_, err := parseExactly(flags, args)
+			if err == nil {
+				supervise.Keep(os.Stdin)
+			}
+			return err
+		},
+	})
+}
+
+func train(ctx context.Context, flags *flag.FlagSet, args []string) error {
+	var f trainFlags
+	f.define(flags)
+	words, program, err := parseWithProgram(flags, args)
+	if err != nil {
+		return err
+	}
+	signals := cluster.Signals()
+	j, hosts, err := f.job(flags)
+	if err != nil {
+		return exit.Usage(err)
+	}
+	env, err := remote.Environment(f.exports)
+	if err != nil {
+		return err
+	}
+	for _, entry := range env { // -x NAME=VALUE holds here too, and may be used in the config.
+		name, value, _ := strings.Cut(entry, "=")
+		if err := os.Setenv(name, value); err != nil {
+			return exit.Usagef("-x %s: %w", name, err)
+		}
+	}
+	if err := f.chooseWork(&j, words, program); err != nil {
+		return exit.Usage(err)
+	}
+
+	// The display needs the GPUs, so what comes before it is held.
+	console := &console{held: f.warnings}
+	var local cluster.Local
+	if hosts == nil {
+		if local, err = prepareHost(ctx, j, console); err != nil {
+			return err
+		}
+	}
+	f.monitor.Out, f.monitor.GPUs = j.Out, local.GPUs
+	if j.NP > 0 && j.Hosts == 1 {
+		f.monitor.GPUs = local.GPUs[:min(j.NP, len(local.GPUs))]
+	}
+	if err := console.open(f.monitor); err != nil {
+		return err
+	}
+	defer console.monitor.Close()
+	if hosts == nil {
+		local.Signals = signals
+		return cluster.Run(ctx, j, local)
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	return remote.Run(j, remote.Config{
+		Hosts: hosts, SSH: strings.Fields(f.ssh), Launcher: cmp.Or(f.remoteLauncher, self),
+		Env: env, Console: console, Signals: signals,
+	})
+}
+
+// chooseWork sets what the ranks run: the user's program, or the built-in trainer.
+func (f *trainFlags) chooseWork(j *cluster.Job, words, program []string) (err error) {
+	switch {
+	case program != nil && len(words) > 0:
+		return fmt.Errorf("%q comes before --; a program's own arguments go after it", words[0])
+	case program != nil && len(program) == 0:
+		return fmt.Errorf("-- must be followed by a program")
+	case program != nil:
+		if j.Program = program; f.out != "" {
+			j.Out, err = filepath.Abs(f.out)
+		}
+		return err
+	case len(words) == 0:
+		return fmt.Errorf("the config file is missing: launcher [flags] train.yaml; \"launcher init\" writes one")
+	case f.out != "":
+		return fmt.Errorf("-out is for -- PROGRAM; with a config, write out=%s", f.out)
+	case filepath.Ext(words[0]) == ".py":
+		return fmt.Errorf("%s is a script, not a config; run it as: launcher [flags] -- python %[1]s", words[0])
+	}
+	config, err := job.Load(words[0], words[1:], job.Options{})
+	if err != nil {
+		return err
+	}
+	f.warnings = append(f.warnings, config.Warnings...)
+	j.Args, j.Config, j.Out = []string{workerCommand}, config.Encode(), config.Out
+	return nil
+}
+
+// prepareHost finds, before any rank starts, what would stop the job on this host.
+func prepareHost(ctx context.Context, j cluster.Job, console cluster.Console) (local cluster.Local, err error) {
+	device := "auto"
+	if j.Config != nil {
+		config, err := job.Decode(j.Config)
+		if err != nil {
+			return local, exit.Usage(err)
+		}
+		var warnings []string
+		if local.Identity, warnings, err = worker.Check(gpt.NewTrainer(), j.Config, int(j.ResumeFrom)); err != nil {
+			return local, err
+		}
+		for _, warning := range warnings {
+			console.Show(metrics.Warning{Text: warning})
+		}
+		device = config.Device
+	}
+	local.Console = console
+	local.GPUs, err = gpus.Choose(ctx, device, cudaOrder)
+	return local, err
+}
+
+// console is the cluster.Console of this terminal.
+type console struct {
+	held    []string // warnings from before it was opened
+	monitor *monitor.Monitor
+	// drawn is set once a live display may be on the screen.
+	drawn atomic.Bool
+}
+
+func (c *console) open(options monitor.Options) (err error) {
+	if c.monitor, err = monitor.Open(options); err != nil {
+		return err
+	}
+	for _, text := range c.held {
+		c.Show(metrics.Warning{Text: text})
+	}
+	return nil
+}
+
+func (c *console) Show(event metrics.Event) {
+	if c.monitor == nil {
+		if warning, ok := event.(metrics.Warning); ok {
+			c.held = append(c.held, warning.Text)
+		}
+		return
+	}
+	if _, ok := event.(metrics.Start); ok {
+		c.drawn.Store(term.IsTerminal(int(os.Stdout.Fd())))
+	}
+	_ = c.monitor.Emit(event) // It returns nil.
+}
+
+func (c *console) Print(text []byte, stderr bool) {
+	if c.drawn.Load() && (!stderr || term.IsTerminal(int(os.Stderr.Fd()))) {
+		c.monitor.Print(strings.TrimRight(string(text), "\r\n"))
+	} else {
+		cluster.PassThrough(text, stderr)
+	}
+}
