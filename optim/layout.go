@@ -183,8 +183,7 @@ func (l *Layout) cut(cfg *Config) {
 		}
 		k := kind{t.Type, t.Sparse}
 		b, ok := open[k]
-		// One rank has nothing to send, so nothing is gained by cutting.
-		if !ok || (l.world > 1 && (buckets[b].Len+n)*t.Type.Size() > l.bucketBytes) {
+		if !ok || l.closes(buckets[b].Len*t.Type.Size(), n*t.Type.Size()) {
 			b, open[k] = len(buckets), len(buckets)
 			wire := t.Type
 			if cfg.ReduceFP32 || t.Sparse {
@@ -207,6 +206,13 @@ func (l *Layout) cut(cfg *Config) {
 			l.buckets, l.moments = append(l.buckets, buckets[b]), append(l.moments, moments)
 		}
 	}
+}
+
+// closes reports whether a bucket of some bytes is closed rather than take more.
+// A few biases are not worth a collective, so they join even a large tensor; and
+// one rank, which sends nothing, gains nothing from a second bucket.
+func (l *Layout) closes(held, more int) bool {
+	return l.world > 1 && held+more > l.bucketBytes && held >= l.bucketBytes/16
 }
 
 // padded returns a tensor's length up to where the next may start.

@@ -171,3 +171,14 @@ func BenchmarkLayout(b *testing.B) {
 		})
 	}
 }
+
+func TestBiasesDoNotGetBucketsOfTheirOwn(t *testing.T) {
+	layer := slices.Concat(vector(device.Float32, 1<<20), vector(device.Float32, 1<<10))
+	cfg := newJob(optim.LAMB).cfg
+	cfg.BucketBytes = 1 << 20
+	for world, want := range map[int]int{1: 1, 2: 3} {
+		if l, err := optim.NewLayout(slices.Repeat(layer, 3), cfg, world); err != nil || len(l.Buckets()) != want {
+			t.Errorf("%d ranks: the layout is %+v (%v), want %d buckets", world, l, err, want)
+		}
+	}
+}
