@@ -147,7 +147,7 @@ func (g *Group) openStore(out string, id checkpoint.Identity) (*checkpoint.Store
 		Out: out, Identity: id, Device: g.Device(), Comm: comm, Sound: g.sound, Warn: g.warn, Progress: g.storeProgress,
 	})
 	if err != nil {
-		return nil, storeError(err)
+		return nil, g.verdict(err)
 	}
 	if n := len(store.Remote()); n > 0 {
 		_ = g.emit(metrics.Note{Text: fmt.Sprintf("%d of the %d ranks share no disk with rank 0, so their checkpoint shards travel through it", n, g.World())})
@@ -158,10 +158,15 @@ func (g *Group) openStore(out string, id checkpoint.Identity) (*checkpoint.Store
 func (g *Group) load(store *checkpoint.Store, prepare func(*checkpoint.Manifest) ([]checkpoint.Piece, error)) (*checkpoint.Loaded, error) {
 	from, _ := g.session.ResumeFrom()
 	loaded, err := store.Load(g.ctx, int(from), prepare)
+	return loaded, g.verdict(err)
+}
+
+// verdict is storeError, but lets every rank reach a refusal by itself, as all will.
+func (g *Group) verdict(err error) error {
 	if errors.As(err, new(checkpoint.Refusal)) {
-		return nil, g.together(storeError(err))
+		return g.together(storeError(err))
 	}
-	return loaded, storeError(err)
+	return storeError(err)
 }
 
 // saved writes the event of a durable checkpoint.

@@ -204,7 +204,7 @@ func (g *Group) Close(err error) error {
 		closing = append(closing, c.close())
 	}
 	for _, o := range g.optimizers {
-		closing = append(closing, o.Optimizer.Close())
+		closing = append(closing, o.Close())
 	}
 	closing = append(closing, g.backend.Close())
 	if err == nil {

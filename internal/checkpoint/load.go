@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -120,13 +121,13 @@ func (s *Store) load(ctx context.Context, manifest []byte, prepare func(*Manifes
 }
 
 // fill copies spans to the device. It asks read for each of blocksOf(spans) in turn.
-func (s *Store) fill(ctx context.Context, m *Manifest, pieces []Piece, spans []span, read func(block) ([]byte, error)) error {
+func (s *Store) fill(ctx context.Context, m *Manifest, pieces []Piece, spans []span, read func(block) ([]byte, error)) (err error) {
 	staging, err := s.Device.AllocPinned(device.Byte, m.BlockBytes)
 	if err != nil {
 		return err
 	}
 	stream := s.Device.Stream()
-	defer s.Device.Free(staging, stream)
+	defer func() { err = cmp.Or(err, s.Device.Free(staging, stream)) }()
 	for _, b := range blocksOf(spans) {
 		data, err := read(b)
 		if err != nil {

@@ -69,7 +69,7 @@ func (s *Store) NewSaver(share []Piece) (*Saver, error) {
 func (s *Saver) Save(ctx context.Context, r Request) error {
 	began := time.Now()
 	if len(r.Own) > MaxStateBytes {
-		return Refusal{fmt.Errorf("the trainer's own state has %d bytes, and the limit is %d", len(r.Own), MaxStateBytes)}
+		return DiskError{fmt.Errorf("the trainer's own state has %d bytes, and the limit is %d", len(r.Own), MaxStateBytes)}
 	}
 	if err := s.Wait(); err != nil {
 		return err

@@ -74,20 +74,31 @@ func NewStore(ctx context.Context, cfg Config) (*Store, error) {
 	}
 	s.token = string(token)
 
+	return s, s.findRemote(ctx)
+}
+
+func (s *Store) findRemote(ctx context.Context) error {
 	// A file server that is slow to show the probe costs speed, never a shard.
-	sees, all := []byte{0}, make([]byte, cfg.Comm.World())
+	mine, all := []int64{0, int64(Latest(s.Out))}, make([]int64, 2*s.Comm.World())
 	if exists(s.folder.join(probePrefix + s.token)) {
-		sees[0] = 1
+		mine[0] = 1
 	}
-	if err := cfg.Comm.Do(ctx, collective.AllGather(device.Of(all), device.Of(sees))); err != nil {
-		return nil, err
+	if err := s.Comm.Do(ctx, collective.AllGather(device.Of(all), device.Of(mine))); err != nil {
+		return err
 	}
-	for rank := 1; rank < len(all); rank++ {
-		if all[rank] == 0 {
-			s.remote = append(s.remote, rank)
+	for rank := 1; rank < s.Comm.World(); rank++ {
+		sees, latest := all[2*rank] != 0, all[2*rank+1]
+		if sees {
+			continue
 		}
+		// The hosts have changed places. Going on would quietly give that work up.
+		if latest > all[1] {
+			return Refusal{fmt.Errorf("the host of rank %d has a checkpoint of step %d in %s, and rank 0's host, which shares no disk with it, has none as new; "+
+				"copy it to rank 0's host, or start the hosts in their earlier order, or delete it", rank, latest, s.folder)}
+		}
+		s.remote = append(s.remote, rank)
 	}
-	return s, nil
+	return nil
 }
 
 // Remote returns the ranks whose shards travel to and from rank 0's host.

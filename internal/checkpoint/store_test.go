@@ -285,6 +285,17 @@ func TestShardsTravelWhereNoDiskIsShared(t *testing.T) {
 	readers.wantWarning(shardName(3))
 }
 
+func TestNewerWorkOnAnotherHostIsNotPassedOver(t *testing.T) {
+	outs := []string{t.TempDir(), t.TempDir()}
+	newJob(t, outs[1], 1).mustSave(7)
+	errs := make([]error, 2)
+	commtest.Run(t, 2, func(ctx context.Context, r *commtest.Rank) error {
+		_, errs[r.ID] = NewStore(ctx, Config{Out: outs[r.ID], Identity: model, Device: r.Device, Comm: r.Comm})
+		return nil
+	})
+	wantOnAll[Refusal](t, errs, "rank 1 has a checkpoint of step 7")
+}
+
 func TestARankReadsOnlyItsShare(t *testing.T) {
 	j := newJob(t, t.TempDir(), 1)
 	j.id.Tensors, j.slots = []Tensor{{"a", []int{8 * blockBytes / elementBytes}}}, slots[:1]
