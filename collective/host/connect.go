@@ -161,16 +161,25 @@ func join(ctx context.Context, cfg Config, door *door, cards []card) (*Transport
 	if err == nil {
 		return newTransport(cfg, cards, links), nil
 	}
+	return nil, abandon(links, cards[cfg.Rank].Rank, err)
+}
+
+// abandon closes the links of a group that did not form, and says which were
+// missing. It also tells the ranks at their ends, whose own part may be whole.
+func abandon(links []*link, name int, cause error) error {
+	links = slices.DeleteFunc(links, func(l *link) bool { return l == nil })
 	var absent []int
 	for _, l := range links {
-		if l != nil {
-			if l.control == nil || l.pipe == nil {
-				absent = append(absent, l.name)
-			}
-			l.close()
+		if l.control == nil || l.pipe == nil {
+			absent = append(absent, l.name)
 		}
 	}
-	return nil, fmt.Errorf("no connection with ranks %v: %w; check their logs, and that the hosts reach each other at the addresses of -iface", absent, err)
+	err := fmt.Errorf("no connection with ranks %v: %w; check their logs, and that the hosts reach each other at the addresses of -iface", absent, cause)
+	bidFarewell(links, name, err)
+	for _, l := range links {
+		l.close()
+	}
+	return err
 }
 
 // dial connects to a lower rank. It tries again while the other end answers but

@@ -54,6 +54,16 @@ func newFarewell(name int, cause error) []byte {
 	return data
 }
 
+func bidFarewell(links []*link, name int, cause error) {
+	message, deadline := newFarewell(name, cause), time.Now().Add(farewellTimeout)
+	for _, l := range links {
+		if l.control != nil { // a peer that does not hear it still sees the hang-up
+			_ = l.control.SetWriteDeadline(deadline)
+			_, _ = l.control.Write(message)
+		}
+	}
+}
+
 // readFarewell returns the failure that the peer reports, if any, or the reason
 // why it said nothing.
 func readFarewell(r io.Reader) (failure, silence error) {

@@ -167,11 +167,7 @@ func (t *Transport) retire(c *call) {
 func (t *Transport) Abort(cause error) {
 	t.leaving.Do(func() {
 		t.end(fmt.Errorf("rank %d: %w", t.name, cause))
-		message, deadline := newFarewell(t.name, cause), time.Now().Add(farewellTimeout)
-		for _, l := range t.links { // a peer that does not hear it still sees the hang-up
-			_ = l.control.SetWriteDeadline(deadline)
-			_, _ = l.control.Write(message)
-		}
+		bidFarewell(t.links, t.name, cause)
 		for _, l := range t.links {
 			l.hangUp()
 		}
