@@ -5,7 +5,7 @@
 #
 # docs/config.md describes every key.
 out: runs/demo
-steps: 500
+steps: 400
 model: {layers: 4, width: 128, heads: 4, context: 64, vocab: 256}
 data:
   train: ${GOROOT}/src

@@ -21,7 +21,7 @@ const (
 	maxContext = 1 << 24
 	maxVocab   = 1 << 24
 	maxBatch   = 1 << 24
-	maxAlign   = 1 << 20
+	maxAlign   = 256 // what a device aligns its buffers to
 	maxGroups  = 1 << 10
 )
 

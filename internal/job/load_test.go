@@ -161,6 +161,7 @@ func TestErrorsNameThePlaceAndTheCause(t *testing.T) {
 		"optimizer: {betas: [0.9, 1]}":           "less than 1",
 		"optimizer:\n  betas: 0,9":               "they are 0 and 9",
 		"optimizer: {align: 100}":                "power of two",
+		"optimizer: {align: 512}":                "from 4 to 256",
 		"optimizer: {groups: [{lr: 1}]}":         "a group needs match",
 		"optimizer: {groups: {match: a}}":        "train.yaml:2: optimizer.groups: a group needs its own lr",
 		"model:\n  layers: 2\n  width: 30":       "train.yaml:4: model.width: 30: model.width (30) must be divisible by model.heads (4)",

@@ -3,7 +3,7 @@
 # line, as in optimizer.lr=0.005. Keys that are commented out show their defaults.
 
 out: runs/demo            # checkpoints, metrics and the model; relative to the working directory
-steps: 500
+steps: 400
 # device: auto            # auto | cpu | cuda
 # precision: auto         # auto (bf16 on a GPU, fp32 on a CPU) | fp32 | bf16 | fp16
 # seed: 0
