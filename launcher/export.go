@@ -23,7 +23,7 @@ func init() {
 	register(command{
 		name:  "export",
 		usage: "[flags] OUT DIR",
-		summary: "Write the newest checkpoint as a Hugging Face GPT-2 folder.\n" +
+		summary: "write the newest checkpoint as a Hugging Face GPT-2 folder\n" +
 			"A vocabulary that was padded for speed is trimmed, and a model of bytes gets a tokenizer.",
 		examples: `launcher export runs/demo demo-hf
 launcher export -step 5000 -vocab 50277 runs/demo demo-hf`,

@@ -26,7 +26,7 @@ func init() {
 	register(command{
 		name:  "sample",
 		usage: "[flags] OUT",
-		summary: "Generate text from a trained model.\n" +
+		summary: "generate text from a trained model\n" +
 			"It runs the newest checkpoint on the CPU. A model of more than 256 tokens needs -ids or -bytes.",
 		examples: `launcher sample -prompt "ROMEO:" runs/demo
 launcher sample -ids -prompt "464 3290" -temperature 0 runs/gpt2`,
