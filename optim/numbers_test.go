@@ -2,6 +2,7 @@ package optim_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"testing"
@@ -85,7 +86,7 @@ func normOfAverage(ctx context.Context, r *rank) error {
 			return err
 		}
 		if report, err := o.Report(ctx, 0); err != nil || report.GradNorm != 5 {
-			return fmt.Errorf("the report is %+v (%v), want a norm of 5", report, err)
+			return errors.Join(err, fmt.Errorf("the report is %+v, want a norm of 5", report))
 		}
 		return r.wantWeight(ctx, o, 0, 3e-7, -0.6, -0.8)
 	})
@@ -106,7 +107,7 @@ func skippedFirstStep(ctx context.Context, r *rank) error {
 				return err
 			}
 			if report, err := o.Report(ctx, 0); err != nil || report.Skipped != (step == 0) {
-				return fmt.Errorf("step %d reports %+v (%v)", step+1, report, err)
+				return errors.Join(err, fmt.Errorf("step %d reports %+v", step+1, report))
 			}
 			if err := r.wantWeight(ctx, o, 0, 1e-7, want); err != nil {
 				return err

@@ -222,7 +222,7 @@ func checkLossScale(ctx context.Context, r *rank) error {
 			}
 			report, err := o.Report(ctx, 0)
 			if err != nil || scale[0] != want.scale || report.Skipped != want.skipped || (!want.skipped && report.GradNorm != 3) {
-				return fmt.Errorf("step %d had a scale of %v and reports %+v (%v), want %+v", step+1, scale, report, err, want)
+				return errors.Join(err, fmt.Errorf("step %d had a scale of %v and reports %+v, want %+v", step+1, scale, report, want))
 			}
 			if err := r.wantWeight(ctx, o, 0, 0, want.weight); err != nil {
 				return err
@@ -244,7 +244,7 @@ func TestASkippedStepIsNotMissed(t *testing.T) {
 				}
 			}
 			if state, err := o.State(ctx); err != nil || state.Applied != 2 || !slices.Equal(state.Missed, []int64{0, 2}) {
-				return fmt.Errorf("the state is %+v (%v), want 2 steps, both missed by tensor 1", state, err)
+				return errors.Join(err, fmt.Errorf("the state is %+v, want 2 steps, both missed by tensor 1", state))
 			}
 			return nil
 		})

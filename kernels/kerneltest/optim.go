@@ -10,13 +10,14 @@ import (
 )
 
 // Optimizer holds a back end's Norm and Update to a float64 reference. On a GPU
-// it adds tensors too large for the chip, and one of more than 2³¹ elements.
+// it adds tensors too large for the chip, and one of more than 2³¹ elements,
+// which -short leaves out.
 func Optimizer(t *testing.T, dev device.Device, set kernels.Optimizer) {
 	t.Run("norm", func(t *testing.T) { optimNorms(t, dev, set) })
 	t.Run("bad specs", func(t *testing.T) { optimBadSpecs(t, dev, set) })
 	for _, rule := range []kernels.Rule{kernels.LAMB, kernels.AdamW, kernels.SGD} {
 		t.Run([]string{"lamb", "adamw", "sgd"}[rule], func(t *testing.T) {
-			for _, c := range optimCases(rule, dev.Space() == device.GPU) {
+			for _, c := range optimCases(rule, optimLarge(dev)) {
 				t.Run(c.name, func(t *testing.T) {
 					if c.run(t, dev, set, true) != c.run(t, dev, set, false) {
 						t.Error("the same steps gave different bits the second time")
@@ -27,6 +28,8 @@ func Optimizer(t *testing.T, dev device.Device, set kernels.Optimizer) {
 		})
 	}
 }
+
+func optimLarge(dev device.Device) bool { return dev.Space() == device.GPU && !testing.Short() }
 
 // optimTypes is the types of a segment.
 type optimTypes struct {
@@ -93,7 +96,7 @@ func optimRepeat(count int, lengths ...int) []int {
 	return all
 }
 
-func optimCases(rule kernels.Rule, gpu bool) []optimCase {
+func optimCases(rule kernels.Rule, large bool) []optimCase {
 	groups, all := optimGroups(), optimAllTypes()
 	odd := []int{1, 0, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 63, 64, 65, 127, 255, 256, 1021, 1024, 4096, 4099, 8191, 8192, 8193, 20011, 0, 5, 33}
 	some := optimTensors(all, len(groups), optimRepeat(60, 1, 70, 0, 1021, 4096, 9, 256)...)
@@ -149,7 +152,7 @@ func optimCases(rule kernels.Rule, gpu bool) []optimCase {
 		optimCase{name: "many tiny tensors", steps: 2, policy: kernels.Policy{GradScale: 1, Clip: 1},
 			tensors: optimTensors([]optimTypes{optimMixed, optimPlain}, len(groups), optimRepeat(tiny, 1, 4, 3, 0, 8, 2, 5)...)},
 	)
-	if gpu {
+	if large {
 		cases = append(cases, optimCase{name: "large tensors", steps: 2, policy: kernels.Policy{GradScale: 1, Clip: 1}, tensors: []optimTensor{
 			{optimTypes: optimMixed, len: 20_000_003, adapt: true},
 			{optimTypes: optimMixed, len: 1024, group: 1},

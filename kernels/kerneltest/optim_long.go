@@ -15,7 +15,7 @@ import (
 // another value.
 func optimLong(t *testing.T, dev device.Device, set kernels.Optimizer, rule kernels.Rule) {
 	period, periods := 10_007, 430 // beyond what a CPU keeps in its cache
-	if dev.Space() == device.GPU {
+	if optimLarge(dev) {
 		period, periods = 1_000_003, 2150
 		if memory, err := dev.Memory(); err != nil || memory.Available < 17*period*periods {
 			t.Skipf("needs %d GB of the GPU's memory, which has %+v (%v)", 17*period*periods/1e9, memory, err)
@@ -106,7 +106,11 @@ func optimCheckPeriodic(t *testing.T, dev device.Device, b device.Buffer, period
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer dev.Free(staged)
+	defer func() {
+		if err := dev.Free(staged); err != nil {
+			t.Error(err)
+		}
+	}()
 	optimCopy(t, dev, staged, b.Slice(0, period))
 	first := bytes.Clone(device.Elements[byte](staged))
 	want, got := unsafe.Slice((*uint16)(unsafe.Pointer(&first[0])), period), unsafe.Slice((*uint16)(staged.Ptr()), period)

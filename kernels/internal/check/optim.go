@@ -112,7 +112,7 @@ func updateSegment(spec *kernels.UpdateSpec, s *kernels.Segment, taken []bool) e
 	switch {
 	case s.Group < 0 || s.Group >= Groups(*spec):
 		return fmt.Errorf("it is in group %d of %d", s.Group, Groups(*spec))
-	case s.Grad.Len() != n || (n > 0 && !(gradientType(s.Grad.Type()) && gradientType(s.Weight.Type()))):
+	case s.Grad.Len() != n || (n > 0 && (!gradientType(s.Grad.Type()) || !gradientType(s.Weight.Type()))):
 		return fmt.Errorf("the gradient is %v and the weight %v; want one length, in fp32, bf16 or fp16", s.Grad, s.Weight)
 	case s.Master.Len() > 0 && !s.Weight.Type().Half():
 		return errors.New("only a half-precision weight has a master")
