@@ -70,16 +70,15 @@ func (set commandSet) find(args []string) (command, []string, error) {
 	if family := set.family(args[0]); len(family) > 0 {
 		return set.chooser(args[0], family), args[1:], nil
 	}
-	train, ok := set[""]
-	if !ok || !couldStartTraining(args[0]) {
+	if !couldStartTraining(args[0]) {
 		return command{}, nil, set.unknown(args[0])
 	}
-	return train, args, nil
+	return set[""], args, nil
 }
 
 // couldStartTraining reports whether word is a flag or could be a config's path.
 func couldStartTraining(word string) bool {
-	if strings.HasPrefix(word, "-") || strings.ContainsAny(word, "./=") {
+	if strings.HasPrefix(word, "-") || strings.ContainsAny(word, "./=–—") {
 		return true
 	}
 	info, err := os.Stat(word)
@@ -100,10 +99,10 @@ func (set commandSet) family(first string) []string {
 // chooser stands in for a family of commands, such as "bench", when the second
 // word is missing or wrong.
 func (set commandSet) chooser(first string, seconds []string) command {
-	cmd := command{name: first, usage: strings.Join(seconds, "|") + " [flags]"}
+	cmd := command{name: first, usage: strings.Join(seconds, "|") + " [flags]", summary: "one of these, each with its own -help\n"}
 	for _, second := range seconds {
 		member := set[first+" "+second]
-		cmd.summary += second + ": " + firstLine(member.summary) + "\n"
+		cmd.summary += "  " + second + ": " + firstLine(member.summary) + "\n"
 		cmd.examples += strings.TrimSpace(member.examples) + "\n"
 	}
 	cmd.run = func(_ context.Context, _ *flag.FlagSet, args []string) error {
@@ -128,6 +127,11 @@ func (set commandSet) unknown(word string) error {
 	for _, name := range set.listed() {
 		first, _, _ := strings.Cut(name, " ")
 		firsts = append(firsts, first)
+	}
+	for _, config := range []string{word + ".yaml", word + ".yml"} {
+		if _, err := os.Stat(config); err == nil {
+			return exit.Usagef("%q is neither a command nor a config file; did you mean %s?", word, config)
+		}
 	}
 	if near, ok := nearest(word, append(firsts, "help")); ok {
 		return exit.Usagef("%q is neither a command nor a config file; did you mean \"launcher %s\"?", word, near)

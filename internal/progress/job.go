@@ -124,7 +124,11 @@ func (j *job) started(e metrics.Start, now time.Time) []line {
 	if j.began.IsZero() {
 		j.began = now
 	}
-	j.start, j.training = e, true
+	j.losses.forget(j.step.Step - e.ResumedFrom)
+	if j.eval != nil && j.eval.Step > e.ResumedFrom {
+		j.eval = nil
+	}
+	j.start, j.training, j.saved = e, true, e.ResumedFrom
 	j.step, j.pace, j.waiting, j.slowest, j.steps = metrics.Step{Step: e.ResumedFrom}, pace{}, nil, straggler{}, throttle{}
 	return lines
 }

@@ -77,6 +77,18 @@ done at step 1000, in 8.0s, after 1 failure; weights_sha256 abababababababab...`
 	}
 }
 
+func TestThePanelForgetsStepsThatWillBeRepeated(t *testing.T) {
+	c := newClocked(start)
+	c.train(203, time.Second) // The curve has a point for every two steps by now.
+	c.emit(metrics.Eval{Step: 200})
+	again := start
+	again.ResumedFrom = 100
+	c.emit(again)
+	if len(c.losses.means) != 50 || c.eval != nil || c.saved != 100 {
+		t.Errorf("%d points, evaluation %v, saved %d", len(c.losses.means), c.eval, c.saved)
+	}
+}
+
 func TestAnHourOfFastStepsIsCalm(t *testing.T) {
 	c := newClocked(metrics.Start{World: 1})
 	c.train(72_000, 50*time.Millisecond)

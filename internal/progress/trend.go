@@ -84,6 +84,15 @@ func (c *curve) add(value metrics.Float) {
 	}
 }
 
+// forget drops about the last n values.
+func (c *curve) forget(n int64) {
+	if n > 0 {
+		runs := max(0, n-int64(c.count)+1<<c.doublings-1) >> c.doublings
+		c.means = c.means[:max(0, int64(len(c.means))-runs)]
+		c.sum, c.count = 0, 0
+	}
+}
+
 // resampled returns the curve in at most n points.
 func (c *curve) resampled(n int) []float64 {
 	points := make([]float64, min(n, len(c.means)))

@@ -86,8 +86,9 @@ type trustReading struct {
 // A group is one start and what followed it.
 type group struct {
 	metrics.Start
-	lastStep int64
-	end      float64
+	afterFailure bool
+	lastStep     int64
+	end          float64
 	// lostFrom is when the work began that a later group had to do again, or zero.
 	lostFrom  float64
 	lostSteps int64
@@ -152,7 +153,7 @@ func (r *Run) add(event metrics.Event) {
 	case metrics.Start:
 		e.Time = r.last
 		r.rewind(e.ResumedFrom)
-		r.groups = append(r.groups, group{Start: e, lastStep: e.ResumedFrom})
+		r.groups = append(r.groups, group{Start: e, afterFailure: r.failed, lastStep: e.ResumedFrom})
 		r.done, r.failed = nil, false
 	case metrics.Step:
 		r.addStep(e)

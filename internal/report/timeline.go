@@ -140,10 +140,12 @@ func entries(r *Run) (list []entry, omitted int) {
 	for _, f := range r.failures {
 		add(f.Time, "failure", f.Step, strings.Join(append([]string{culprit(f.Rank, f.Host) + ": " + f.Cause}, f.Health...), "\n"))
 	}
-	for i, g := range r.groups {
+	for _, g := range r.groups {
 		kind := "start"
-		if i > 0 {
+		if g.afterFailure {
 			kind = "restart"
+		} else if g.ResumedFrom > 0 {
+			kind = "resume"
 		}
 		add(g.Time, kind, g.ResumedFrom, describeGroup(g))
 	}
