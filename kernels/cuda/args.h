@@ -65,7 +65,7 @@ typedef struct {
   unsigned short count;  // RESOLVE: how many parts there are
   unsigned char kind;
   unsigned char u_place, w_place;  // where on the chip u and w are held
-  unsigned char w_cache, cache, out_cache;
+  unsigned char unused[3];
 } lamb_op;
 
 typedef struct {

@@ -27,7 +27,7 @@ type pass struct {
 }
 
 var (
-	forward         = pass{"forward", "FORWARD", 1, 2, 2}
+	forward         = pass{"forward", "FORWARD", 1, 1, 5}
 	backwardQueries = pass{"backward_queries", "QUERY", 2, 1, 4}
 	backwardKeys    = pass{"backward_keys", "KEY", 2, 1, 3}
 )

@@ -11,14 +11,17 @@ import (
 // The schedule of lamb.cu.
 //
 // The tensors' chunks are dealt to the blocks in turn; one chunk for each block
-// is a round. A block takes its chunks as far as u in order. When the round
-// after a tensor's last is over (the lag), the other blocks' parts of its norms
-// have most likely arrived, and the block writes its chunks of that tensor,
-// newest first, while L2 still has their weights.
+// is a round. A block takes its chunks as far as u in order. A tensor is due a
+// little after its last round, when the other blocks' parts of its norms have
+// most likely arrived. The block then writes its chunks of that tensor, newest
+// first, while L2 still has their weights.
 //
-// A chunk's u is held on the chip if it will be written within as many rounds
-// as there are places, so the places never run out. A block waits only for
-// chunks of rounds that it has itself finished, so the slowest never waits.
+// A chunk's u is held on the chip if it is due within as many rounds as there
+// are places, so the places never run out. A block waits only for chunks of
+// rounds that it has itself finished, so the slowest block never waits.
+
+// lagRounds is how long after its last round a tensor is due, if the places allow.
+const lagRounds = 2
 
 // The names of args.h, for tests, which cannot import C.
 const (
@@ -35,9 +38,10 @@ type op = C.lamb_op
 
 // tensor is a segment that is not empty.
 type tensor struct {
-	segment, n int
-	// first and chunks place it in the deal, and firstPart in the published parts.
-	first, chunks, firstPart int
+	segment, n    int
+	first, chunks int // in the deal
+	firstPart     int // among the published parts
+	due           int // the round after which it is written
 }
 
 type lambSchedule struct {
@@ -51,98 +55,89 @@ func schedule(tensors []tensor, blocks, places int) lambSchedule {
 	// large ones find the blocks in step.
 	slices.SortStableFunc(tensors, func(a, b tensor) int { return cmp.Compare(min(a.n, blocks*chunkLen), min(b.n, blocks*chunkLen)) })
 	var plan lambSchedule
-	var owners []int32 // the tensor of each chunk
+	var owners []*tensor // of each chunk
+	due := 0
 	for i := range tensors {
 		t := &tensors[i]
 		t.first, t.chunks, t.firstPart = len(owners), ceilDiv(t.n, chunkLen), plan.parts
+		last := (t.first + t.chunks - 1) / blocks
+		spare := places - (last - t.first/blocks + 1)
+		due = max(due, last+max(knob("minlag", 0), min(lagRounds, spare)))
+		t.due = due
 		plan.parts += min(t.chunks, blocks)
 		for range t.chunks {
-			owners = append(owners, int32(i))
+			owners = append(owners, t)
 		}
 	}
 	for block := range min(blocks, len(owners)) {
 		plan.starts = append(plan.starts, int32(len(plan.ops)))
-		plan.ops = appendBlock(plan.ops, tensors, owners, block, blocks, places)
+		p := program{ops: plan.ops, blocks: blocks, places: places}
+		for place := range places {
+			p.free = append(p.free, C.uchar(place))
+		}
+		for k := block; k < len(owners); k += blocks {
+			p.advance(owners[k], k)
+			p.writeDue(k / blocks)
+		}
+		p.writeDue(due)
+		plan.ops = append(p.ops, op{kind: opEnd})
 	}
-	plan.ops = append(plan.ops, make([]op, 31)...) // a warp reads 32 at a time
+	plan.ops = append(plan.ops, make([]op, 16)...) // a warp reads this far ahead
 	return plan
 }
 
-// appendBlock appends one block's operations.
-func appendBlock(ops []op, tensors []tensor, owners []int32, block, blocks, places int) []op {
-	lag, holdW, pace := knob("lag", 1), knob("holdw", 1), knob("pace", 1000)
-	pol := func(name string, def int) (a, b, c C.uchar) {
-		v := knob(name, def)
-		return C.uchar(v / 100), C.uchar(v / 10 % 10), C.uchar(v % 10)
-	}
-	type waiting struct {
-		tensor *tensor
-		writes []op
-	}
-	var queue []waiting
-	var writes []op
-	free := make([]C.uchar, places)
-	for i := range free {
-		free[i] = C.uchar(i)
-	}
-	write := func(n int) {
-		for ; n > 0 && len(writes) > 0; n, writes = n-1, writes[1:] {
-			w := writes[0]
-			if w.u_place != nowhere {
-				free = append(free, w.u_place)
-			}
-			if w.w_place != nowhere {
-				free = append(free, w.w_place)
-			}
-			ops = append(ops, w)
+// program is one block's operations, as they are being listed.
+type program struct {
+	ops            []op
+	blocks, places int
+	free           []C.uchar
+	waiting        []unwritten // oldest first
+}
+
+// unwritten is a block's chunks of a tensor that is not yet due.
+type unwritten struct {
+	*tensor
+	moments []op
+}
+
+// advance takes chunk k of the deal as far as u.
+func (p *program) advance(t *tensor, k int) {
+	index := k - t.first
+	o := op{kind: opMoments, segment: C.int(t.segment), index: C.int(index), u_place: nowhere, w_place: nowhere}
+	if rounds := t.due - k/p.blocks + 1; rounds <= p.places {
+		o.u_place = p.take()
+		if len(p.free) >= rounds { // enough are left for every u until then
+			o.w_place = p.take()
 		}
 	}
-	take := func() (place C.uchar) {
-		place, free = free[len(free)-1], free[:len(free)-1]
-		return place
+	p.ops = append(p.ops, o)
+	if index < p.blocks {
+		p.waiting = append(p.waiting, unwritten{tensor: t})
 	}
-	due := func(t *tensor) int { return (t.first+t.chunks-1)/blocks + lag }
-	flush := func(round int) {
-		for ; len(queue) > 0 && due(queue[0].tensor) <= round; queue = queue[1:] {
-			write(len(writes))
-			t := queue[0].tensor
-			ops = append(ops, op{kind: opResolve, segment: C.int(t.segment), index: C.int(t.firstPart), count: C.ushort(min(t.chunks, blocks))})
-			writes = queue[0].writes
-			slices.Reverse(writes)
-		}
-		write(pace)
+	newest := &p.waiting[len(p.waiting)-1]
+	newest.moments = append(newest.moments, o)
+	if index+p.blocks >= t.chunks {
+		p.ops = append(p.ops, op{kind: opPublish, segment: o.segment, index: C.int(t.firstPart + index%p.blocks)})
 	}
-	round := 0
-	for k := block; k < len(owners); k, round = k+blocks, round+1 {
-		t := &tensors[owners[k]]
-		o := op{kind: opMoments, segment: C.int(t.segment), index: C.int(k - t.first), u_place: nowhere, w_place: nowhere}
-		class, def, wdef := "o", 0, 0
-		if life := due(t) - round + 1; life <= places {
-			for len(free) == 0 {
-				write(1)
-			}
-			o.u_place = take()
-			class, def, wdef = "r", 11, 11
-			if holdW == 1 && len(free) >= life {
-				o.w_place = take()
-				class, def, wdef = "h", 111, 11
+}
+
+func (p *program) take() (place C.uchar) {
+	place, p.free = p.free[len(p.free)-1], p.free[:len(p.free)-1]
+	return place
+}
+
+func (p *program) writeDue(round int) {
+	for ; len(p.waiting) > 0 && p.waiting[0].due <= round; p.waiting = p.waiting[1:] {
+		t := p.waiting[0]
+		p.ops = append(p.ops, op{kind: opResolve, segment: C.int(t.segment), index: C.int(t.firstPart), count: C.ushort(min(t.chunks, p.blocks))})
+		for _, o := range slices.Backward(t.moments) {
+			o.kind = opWrite
+			p.ops = append(p.ops, o)
+			for _, place := range [...]C.uchar{o.u_place, o.w_place} {
+				if place != nowhere {
+					p.free = append(p.free, place)
+				}
 			}
 		}
-		if k-blocks < t.first {
-			queue = append(queue, waiting{tensor: t})
-		}
-		w := o
-		w.kind = opWrite
-		o.w_cache, o.cache, o.out_cache = pol(class+"m", def)
-		w.w_cache, w.cache, w.out_cache = pol(class+"w", wdef)
-		queue[len(queue)-1].writes = append(queue[len(queue)-1].writes, w)
-		ops = append(ops, o)
-		if k+blocks >= t.first+t.chunks {
-			ops = append(ops, op{kind: opPublish, segment: C.int(t.segment), index: C.int(t.firstPart + (k-t.first)%blocks)})
-		}
-		flush(round)
 	}
-	flush(round + 1 + lag)
-	write(len(writes))
-	return append(ops, op{kind: opEnd})
 }

@@ -46,7 +46,7 @@ KERNEL(CHUNK_THREADS, 2) adam(update_args a) {
   update_segment s = segment_of(a, at.segment);
   float w[8], u[8];
   with_chunk(at.index, s.n, s.aligned, [&](auto chunk) {
-    advance<ONCE>(chunk, s, coef_of(a, s), w, u);
+    advance(chunk, chunk, s, coef_of(a, s), w, u);
     if (at.slot < 0) descend(chunk, s, w, u, coef_of(a, s).lr);
   });
   if (at.slot < 0) return note_ratio(a, at, 1);

@@ -7,12 +7,12 @@ FN const update_segment &segment_of(const update_args &a, int i) { return ((cons
 FN const drover_coef &coef_of(const update_args &a, const update_segment &s) { return ((const drover_coef *)a.coefs)[s.group]; }
 
 // advance updates both moments, and returns w and u. With bf16 gradients and an fp32 master it reads
-// 14 B an element and writes 8.
-template <Reuse REUSE, class C> FN void advance(C chunk, const update_segment &s, const drover_coef &coef, float (&w)[8], float (&u)[8]) {
+// 14 B an element and writes 8. w is read through a view of its own, which may ask L2 to keep it.
+template <class C, class Coef> FN void advance(C chunk, C w_chunk, const update_segment &s, const Coef &coef, float (&w)[8], float (&u)[8]) {
   float g[8], m[8], v[8];
   chunk.load(m, DROVER_F32, s.m);
   chunk.load(v, DROVER_F32, s.v);
-  chunk.template load<REUSE>(w, s.w_type, s.w);
+  w_chunk.load(w, s.w_type, s.w);
   drover_coef c = coef;
   chunk.load(g, s.g_type, s.g);  // last, because converting a half waits for it
   UNROLL for (int j = 0; j < 8; j++) {
@@ -24,7 +24,7 @@ template <Reuse REUSE, class C> FN void advance(C chunk, const update_segment &s
 }
 
 // recall returns what advance did, for another 12 B an element.
-template <class C> FN void recall(C chunk, const update_segment &s, const drover_coef &coef, float (&w)[8], float (&u)[8]) {
+template <class C, class Coef> FN void recall(C chunk, const update_segment &s, const Coef &coef, float (&w)[8], float (&u)[8]) {
   float m[8], v[8];
   chunk.load(m, DROVER_F32, s.m);
   chunk.load(v, DROVER_F32, s.v);
