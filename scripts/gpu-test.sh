@@ -45,6 +45,7 @@ run)
   ;;
 sanitize)
   mkdir -p "$logs"
+  export DROVER_SEPARATE_BUFFERS=1
   for tool in ${*:-memcheck racecheck synccheck}; do
     check "$tool" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 \
       "$(binary kernels/cuda)" -test.v -test.short -test.run '^TestGPU(Arrays|Model|Optimizer)' -test.timeout "${TIMEOUT:-10m}"

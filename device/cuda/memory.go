@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
 	"time"
 	"unsafe"
 
@@ -37,8 +38,14 @@ func newMemory(d *Device) (*memory, error) {
 		defer cancel()
 		return chores.Sync(ctx)
 	}
+	// compute-sanitizer sees only the driver's allocations, so under it each buffer should have its own.
+	chunkBytes := 0
+	if os.Getenv("DROVER_SEPARATE_BUFFERS") == "1" {
+		chunkBytes = pool.Alignment
+	}
 	gpu := pool.New(pool.Config{
-		Name: "GPU memory",
+		Name:       "GPU memory",
+		ChunkBytes: chunkBytes,
 		Grow: func(bytes int) (p unsafe.Pointer, err error) {
 			err = check("ask the driver", C.drover_cuMemAlloc_v2(d.context, &p, C.size_t(bytes)))
 			return p, err
