@@ -42,6 +42,7 @@ type engine struct {
 	armed  []*link
 	polls  []unix.PollFd
 	nap    unix.Timespec
+	alarm  alarm
 }
 
 // traffic is a link's part in a round.
@@ -204,14 +205,14 @@ func (e *engine) pass() (moved bool, err error) {
 	for _, l := range e.busy {
 		pushed, err := e.push(l)
 		if err != nil {
-			return false, l.explain(err)
+			return false, l.explain(err, e.dead)
 		}
 		moved = moved || pushed
 	}
 	for _, l := range e.busy {
 		pulled, err := e.pull(l)
 		if err != nil {
-			return false, l.explain(err)
+			return false, l.explain(err, e.dead)
 		}
 		moved = moved || pulled
 	}

@@ -39,7 +39,7 @@ func (e *engine) advance(f *fold) (moved bool, err error) {
 				continue
 			}
 			if data, err = l.pipe.peek(len(f.dst)); err != nil {
-				return false, l.explain(err)
+				return false, l.explain(err, e.dead)
 			}
 			if len(data) == 0 {
 				e.block(l, &l.reading)

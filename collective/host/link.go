@@ -104,14 +104,16 @@ func (l *link) unreachable(err error) *collective.PeerError {
 	return &collective.PeerError{Rank: l.name, Lost: true, Reason: fmt.Sprintf("cannot be reached: %v", err)}
 }
 
-// explain says why the data connection failed with err.
-func (l *link) explain(err error) error {
+// explain says why the data connection failed with err. It stops asking when dead
+// is closed: the group then has its cause.
+func (l *link) explain(err error, dead <-chan struct{}) error {
 	select {
 	case <-l.left:
 		return l.why
+	case <-dead:
 	case <-time.After(farewellTimeout):
-		return l.unreachable(err)
 	}
+	return l.unreachable(err)
 }
 
 func (l *link) hasLeft() bool {

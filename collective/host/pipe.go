@@ -28,5 +28,7 @@ type pipe interface {
 	descriptor() int
 	// shared reports whether trying is so cheap that it is worth spinning.
 	shared() bool
+	// onCore notes where this rank waits, and reports whether the peer last waited there too.
+	onCore(core uint32) bool
 	close()
 }

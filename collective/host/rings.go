@@ -38,6 +38,7 @@ type counter struct {
 type side struct {
 	written, consumed counter // bytes so far, in whole lines
 	asleep            counter // 1 asks the other to ring after it has moved either
+	core              counter // where it last waited, counted from 1
 }
 
 // rings is a pipe through shared memory: a ring of bytes in each direction. The
@@ -143,6 +144,14 @@ func (r *rings) disarm(happened int16) {
 func (r *rings) descriptor() int { return r.bell }
 
 func (r *rings) shared() bool { return true }
+
+func (r *rings) onCore(core uint32) bool {
+	mark := uint64(core) + 1
+	if r.mine.core.Load() != mark { // a store would take the line from the peer's cache
+		r.mine.core.Store(mark)
+	}
+	return r.theirs.core.Load() == mark
+}
 
 func (r *rings) close() {
 	unix.Close(r.bell)

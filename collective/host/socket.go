@@ -108,4 +108,6 @@ func (s *socket) descriptor() int { return s.fd }
 
 func (s *socket) shared() bool { return false }
 
+func (s *socket) onCore(uint32) bool { return false }
+
 func (s *socket) close() { unix.Close(s.fd) }

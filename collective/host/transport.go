@@ -11,6 +11,10 @@ import (
 	"github.com/drover-ml/drover/device"
 )
 
+// checkInterval is how often a call that waits for its turn looks whether the
+// stream of the one before it has failed.
+const checkInterval = 100 * time.Millisecond
+
 // Transport is one rank's connections to its group. Give it to collective.New.
 type Transport struct {
 	cfg  Config
@@ -192,6 +196,7 @@ func (t *Transport) Close() error {
 		t.watchers.Wait()
 		t.running.Lock()
 		defer t.running.Unlock()
+		t.engine.alarm.close()
 		for _, l := range t.links {
 			l.pipe.close()
 		}

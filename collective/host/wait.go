@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"runtime"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,9 +16,6 @@ const (
 	// beside compute that wants the core, and spins only for a peer in mid-copy.
 	foregroundSpin = 200 * time.Microsecond
 	backgroundSpin = 20 * time.Microsecond
-	// checkInterval is how often a sleeping call looks at its context. Asking the
-	// context to wake it instead would allocate in every call.
-	checkInterval = 20 * time.Millisecond
 )
 
 // idleness is how long a round has not moved.
@@ -54,27 +52,51 @@ func (e *engine) spin(idle *idleness) bool {
 		return false
 	case idle.passes == passesPerLook:
 		idle.since = time.Now()
-		return true
+		return !e.inTheWay()
 	case e.foreground:
 		return time.Since(idle.since) < foregroundSpin
 	}
 	return time.Since(idle.since) < backgroundSpin
 }
 
-// sleep waits in the kernel until a blocked link can move or hangs up.
+// inTheWay reports whether a rank that this one waits for seems to need its core.
+// Other programs can push two ranks onto one although there are cores enough.
+func (e *engine) inTheWay() bool {
+	var core uint32
+	_, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), 0, 0)
+	same := false
+	for _, l := range e.blocked {
+		same = l.pipe.onCore(core) || same
+	}
+	return same && errno == 0
+}
+
+// sleep waits in the kernel until a blocked link can move or hangs up, which an
+// abort makes it do, or the call's context ends.
 func (e *engine) sleep() (moved bool, err error) {
+	if err := e.alarm.set(e.ctx); err != nil {
+		return false, err
+	}
 	e.armed, e.polls = append(e.armed[:0], e.blocked...), e.polls[:0]
 	for _, l := range e.armed {
 		e.polls = append(e.polls, unix.PollFd{Fd: int32(l.pipe.descriptor()), Events: l.pipe.arm(l.reading, l.writing)})
 	}
+	e.polls = append(e.polls, unix.PollFd{Fd: int32(e.alarm.fd), Events: unix.POLLIN})
 	if moved, err = e.pass(); err == nil && !moved {
-		e.nap = unix.NsecToTimespec(int64(checkInterval))
-		if _, pollErr := unix.Ppoll(e.polls, &e.nap, nil); pollErr != nil && !errors.Is(pollErr, unix.EINTR) {
+		var timeout *unix.Timespec
+		if e.mismatch != nil {
+			e.nap = unix.NsecToTimespec(int64(max(time.Until(e.patience), 0)))
+			timeout = &e.nap
+		}
+		if _, pollErr := unix.Ppoll(e.polls, timeout, nil); pollErr != nil && !errors.Is(pollErr, unix.EINTR) {
 			err = fmt.Errorf("poll: %w", pollErr)
 		}
 	}
 	for i, l := range e.armed {
 		l.pipe.disarm(e.polls[i].Revents)
+	}
+	if e.polls[len(e.armed)].Revents != 0 {
+		e.alarm.silence()
 	}
 	return moved, err
 }

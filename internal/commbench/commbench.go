@@ -63,9 +63,7 @@ func Run(ctx context.Context, comm *collective.Comm, kinds []collective.Kind, si
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
 	}
-	// Pages that were never written are all one page of zeros, which stays in cache.
-	ones := slices.Repeat([]float32{1}, most)
-	if err := errors.Join(device.Upload(ctx, b.stream, b.whole, ones), device.Upload(ctx, b.stream, b.twin, ones)); err != nil {
+	if err := b.fill(ctx); err != nil {
 		return err
 	}
 	for _, kind := range kinds {
@@ -84,6 +82,18 @@ func Run(ctx context.Context, comm *collective.Comm, kinds []collective.Kind, si
 		}
 	}
 	return errors.Join(b.start.Close(), b.end.Close(), dev.Free(b.whole), dev.Free(b.twin), dev.Free(b.scalar))
+}
+
+// fill writes to both buffers. Pages that were never written are all one page of
+// zeros, which would stay in cache.
+func (b *bench) fill(ctx context.Context) error {
+	ones := device.Of(slices.Repeat([]float32{1}, min(b.whole.Len(), 1<<20)))
+	for at := 0; at < b.whole.Len(); at += ones.Len() {
+		n := min(ones.Len(), b.whole.Len()-at)
+		b.stream.Copy(b.whole.Slice(at, at+n), ones.Slice(0, n))
+	}
+	b.stream.Copy(b.twin, b.whole)
+	return b.stream.Sync(ctx)
 }
 
 // elements rounds a size up to equal parts of whole fp32.
