@@ -52,11 +52,12 @@ func awaitMetric(t *testing.T, p *harness.Process, pattern string) {
 
 func TestARunningJobCanBeSeenThroughARestart(t *testing.T) {
 	config, run := endlessJob(t, "cpu")
-	p := harness.Launch(t, "-np", "2", "-metrics-addr", "127.0.0.1:0", config)
+	p := harness.Launch(t, "-np", "2", "-metrics-addr", "127.0.0.1:0", config, "steps=4000")
 	harness.Await[metrics.Checkpoint](run, p, nil)
 	harness.Kill(t, run.PID(1))
 	harness.Await[metrics.Start](run, p, nil)
 	harness.Await[metrics.Eval](run, p, nil)
+	harness.Await(run, p, func(e metrics.Step) bool { return e.TrustRatios != nil })
 	for _, pattern := range []string{"drover_failures_total 1$", "drover_starts_total 2$", "drover_ranks 2$", `drover_val_loss \d`} {
 		awaitMetric(t, p, pattern)
 	}

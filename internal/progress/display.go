@@ -46,6 +46,7 @@ type Display struct {
 type line struct {
 	text string
 	tone tone
+	step int64 // that it is about, if any
 	// routine lines say what the panel also shows, and are left out under it.
 	routine bool
 }

@@ -73,12 +73,12 @@ func (j *job) apply(event metrics.Event, now time.Time) []line {
 	case metrics.Eval:
 		j.eval = &e
 		return j.evals.offer(now, time.Second, func() line {
-			return line{text: fmt.Sprintf("%s  val_loss %.4f%s", j.place(e.Step), e.ValLoss, ownMetrics(e.Metrics)), tone: accent}
+			return line{text: fmt.Sprintf("%s  val_loss %.4f%s", j.place(e.Step), e.ValLoss, ownMetrics(e.Metrics)), tone: accent, step: e.Step}
 		})
 	case metrics.Checkpoint:
 		j.saved = e.Step
 		return j.checkpoints.offer(now, time.Second, func() line {
-			return line{text: fmt.Sprintf("%s  saved %s", j.place(e.Step), printable(e.Path)), tone: faint}
+			return line{text: fmt.Sprintf("%s  saved %s", j.place(e.Step), printable(e.Path)), tone: faint, step: e.Step}
 		})
 	case metrics.Failure:
 		j.training = false
@@ -105,11 +105,12 @@ func (j *job) apply(event metrics.Event, now time.Time) []line {
 
 // flush returns the lines that were held back, so that the log ends on the truth.
 func (j *job) flush() []line {
-	lines := j.steps.release()
+	lines := slices.Concat(j.steps.release(), j.evals.release(), j.checkpoints.release())
 	for i := range lines {
 		lines[i].routine = false
 	}
-	return slices.Concat(lines, j.evals.release(), j.checkpoints.release())
+	slices.SortStableFunc(lines, func(a, b line) int { return cmp.Compare(a.step, b.step) })
+	return lines
 }
 
 func (j *job) started(e metrics.Start, now time.Time) []line {
@@ -144,7 +145,7 @@ func (j *job) stepped(e metrics.Step, now time.Time) []line {
 		j.skipped++
 	}
 	j.slowest.observe(e.RankMS)
-	lines := j.steps.offer(now, stepInterval(now.Sub(j.began)), func() line { return line{text: j.describeStep(), routine: true} })
+	lines := j.steps.offer(now, stepInterval(now.Sub(j.began)), func() line { return line{text: j.describeStep(), routine: true, step: e.Step} })
 	if e.Step == j.start.Steps { // So that it comes before the last evaluation.
 		lines = append(lines, j.flush()...)
 	}

@@ -73,7 +73,7 @@ func charts(runs []*Run, names []string) []chart {
 				}
 			}
 		}
-		if stride > 1 {
+		if stride > 1 && traces[0].style != "sparse" {
 			c.Note = fmt.Sprintf("means of %d steps", stride)
 		}
 		if len(c.Series) > 0 {

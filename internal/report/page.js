@@ -37,6 +37,8 @@
   // Series need not share their steps, so each shows its own point nearest the cursor.
   function nearest(plot, series, index) {
     const values = plot.data[series];
+    const newest = values.findLastIndex((value) => value !== undefined);
+    if (index > newest && !plot.series[series].dash?.length) return index; // Its run had ended.
     for (let away = 0; index != null && away < values.length; away++) {
       if (values[index - away] !== undefined) return index - away;
       if (values[index + away] !== undefined) return index + away;

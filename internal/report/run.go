@@ -167,8 +167,8 @@ func (r *Run) add(event metrics.Event) {
 		r.checkpoints = append(r.checkpoints, e)
 	case metrics.Failure:
 		e.Time = r.last
-		if n := len(r.groups); e.Step == 0 && n > 0 {
-			e.Step = r.groups[n-1].lastStep
+		if n := len(r.groups); n > 0 && !r.failed { // A killed rank's last word may be old.
+			e.Step = max(e.Step, r.groups[n-1].lastStep)
 		}
 		r.failures = append(r.failures, e)
 		if r.done = nil; r.failed { // The group had ended already.
