@@ -13,6 +13,7 @@ import (
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/session"
+	"github.com/drover-ml/drover/internal/version"
 	"github.com/drover-ml/drover/kernels"
 )
 
@@ -277,7 +278,7 @@ func (g *Group) announce(e metrics.Start) error {
 	}
 	g.announced = true
 	e.World, e.Device, e.Collective = g.World(), g.backend.Kind, g.Comm().Name()
-	e.Ranks, e.Epoch = g.session.Ranks(), g.session.Epoch()
+	e.Ranks, e.Epoch, e.Version = g.session.Ranks(), g.session.Epoch(), version.String()
 	return g.emit(e)
 }
 

@@ -29,11 +29,8 @@ const (
 	// skipLimit is how many non-finite steps on end stop the job. A loss scale
 	// that starts at 2¹⁵ is down to 1 well before.
 	skipLimit = 25
-	// About this many steps of a job have their time broken down, and this many
-	// report trust ratios, unless the model has more than mostRatios tensors.
-	detailedSteps = 100
-	ratioSteps    = 20
-	mostRatios    = 2000
+	// A model with more tensors than this reports no trust ratios.
+	mostRatios = 2000
 )
 
 // trainer is one rank's run of a job.
@@ -142,11 +139,17 @@ func (t *trainer) train() error {
 
 func every(step, interval int) bool { return interval > 0 && step%interval == 0 }
 
+// nowAndThen holds for about that many of the job's steps, but no fewer than
+// least and no more than most steps apart.
+func (t *trainer) nowAndThen(times, least, most int) bool {
+	return every(t.step, min(max(t.cfg.Steps/times, least), most))
+}
+
 // queueStep queues the next step: this rank's micro-batches, then the update.
 func (t *trainer) queueStep() error {
 	t.step++
 	main, f := t.group.Device().Stream(), t.flight(t.step)
-	f.detailed = t.step-t.first <= 10 || every(t.step, max(t.cfg.Steps/detailedSteps, 10))
+	f.detailed = t.step-t.first <= 10 || t.nowAndThen(100, 10, 100)
 	t.timeline.step, t.timeline.on = t.step, f.detailed || t.timeline.tracing
 
 	first, share := part(t.cfg.Data.Batch, t.group.World(), t.group.Rank())
@@ -224,7 +227,7 @@ func ballot(yes bool) float64 {
 // readRatios fetches LAMB's trust ratios now and then. It waits for the device.
 func (t *trainer) readRatios(f *flight) (err error) {
 	f.ratios = nil
-	if len(t.adapted) > 0 && (t.step == t.cfg.Steps || every(t.step, max(t.cfg.Steps/ratioSteps, 50))) {
+	if len(t.adapted) > 0 && (t.step == t.cfg.Steps || t.step == 50 || t.nowAndThen(20, 50, 1000)) {
 		f.ratios, err = t.opt.Ratios(t.group.Context())
 	}
 	return err
