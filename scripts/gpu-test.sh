@@ -5,9 +5,10 @@
 #   scripts/gpu-test.sh run DIR [PACKAGE...]   where the GPU is, in a copy of the checkout: runs them
 #   scripts/gpu-test.sh sanitize DIR [TOOL...] there too: the kernels' tests under compute-sanitizer
 #
+# device/gorgonia needs other headers, so scripts/build-gorgonia.sh builds its tests.
 # A test that skips counts as a failure. Each package's output is kept in $LOGS, by default DIR/logs.
 set -euo pipefail
-usage() { sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; }
+usage() { sed -n '2,9s/^# \?//p' "$0" >&2; exit 2; }
 [ $# -ge 2 ] || usage
 mode=$1 dir=$(realpath -m "$2")
 shift 2
@@ -15,7 +16,7 @@ logs=$(realpath -m "${LOGS:-$dir/logs}")
 cd "$(dirname "$0")/.."
 
 binary() { echo "$dir/${1//\//-}.test"; }
-packages() { grep -rl --include='*_test.go' '^func TestGPU' -- * | xargs -n1 dirname | sort -u; }
+packages() { grep -rl --include='*_test.go' '^func TestGPU' -- * | xargs -n1 dirname | sort -u | grep -v gorgonia; }
 
 # check NAME PACKAGE COMMAND... runs a test binary in its package's folder and judges its output.
 check() {
