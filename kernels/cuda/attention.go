@@ -15,6 +15,7 @@ import (
 const (
 	tileTokens = 64  // and the width of a panel
 	widestHead = 128 // that attention.cu takes
+	stages     = 2   // of tiles in shared memory; a third costs a block on each multiprocessor
 )
 
 // pass is a kernel that both attention files have.
@@ -32,15 +33,8 @@ var (
 	backwardKeys    = pass{"backward_keys", "KEY", 2, 1, 3}
 )
 
-func attentionStages(u unit) int {
-	if u.width > tileTokens {
-		return 2
-	}
-	return knob("stages", 2)
-}
-
 func attentionDefines(u unit) string {
-	defines := fmt.Sprintf("HEAD=%d STAGES=%d", u.width, attentionStages(u))
+	defines := fmt.Sprintf("HEAD=%d STAGES=%d", u.width, stages)
 	for _, p := range []pass{forward, backwardQueries, backwardKeys} {
 		if u.width > tileTokens {
 			p.blocks = 1 // twice the sums need all the registers there are
@@ -94,7 +88,7 @@ func (s *Set) attend(u unit, p pass, args *C.attention_args) {
 	}
 	// The layout of Place in attention.cu, and room to align it.
 	tileBytes := ceilDiv(u.width, tileTokens) * tileTokens * tileTokens * 2
-	sharedBytes := p.owned*p.groups*tileBytes + attentionStages(u)*(2*tileBytes+1024) + 1024
+	sharedBytes := p.owned*p.groups*tileBytes + stages*(2*tileBytes+1024) + 1024
 	grid := cuda.Grid{X: heads * ceilDiv(context, p.groups*tileTokens), Threads: 128 * p.groups}
 	cuda.Launch(s.stream, s.kernel(u, p.name, grid.Threads, sharedBytes).Kernel, grid, args)
 }

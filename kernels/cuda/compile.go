@@ -36,16 +36,6 @@ type kernel struct {
 	resident int // blocks that the GPU runs at once
 }
 
-var tune = map[string]int{}
-var tuneOptions []string
-
-func knob(name string, value int) int {
-	if v, ok := tune[name]; ok {
-		return v
-	}
-	return value
-}
-
 func (u unit) source() cuda.Source {
 	source := cuda.Source{Name: u.file, Options: []string{"--device-as-default-execution-space"}, Headers: map[string]string{"arith.h": arith.Header}}
 	files, _ := fs.Glob(sources, "*") // neither the pattern nor an embedded file can be at fault
@@ -60,7 +50,7 @@ func (u unit) source() cuda.Source {
 	defines := fmt.Sprintf("TYPE=%d LANES=%d ", u.dtype, u.lanes)
 	switch u.file {
 	case "lamb.cu":
-		defines += fmt.Sprintf("REGISTER_PLACES=%d", registerPlaces())
+		defines += fmt.Sprintf("REGISTER_PLACES=%d", registerPlaces)
 	case "layernorm.cu":
 		threads, rows := layerNormBlock(u)
 		defines += fmt.Sprintf("WIDTH=%d THREADS=%d ROWS=%d", u.width, threads, rows)
@@ -72,7 +62,6 @@ func (u unit) source() cuda.Source {
 	for _, define := range strings.Fields(defines) {
 		source.Options = append(source.Options, "-D"+define)
 	}
-	source.Options = append(source.Options, tuneOptions...)
 	return source
 }
 

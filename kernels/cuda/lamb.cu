@@ -64,14 +64,11 @@ struct Program {
   __forceinline__ Program(const lamb_op *ops) : next_words((const int *)ops + threadIdx.x % 32), soon(__ldg(next_words)) {}
   __forceinline__ lamb_op next() {
     if (at == 32) now = soon, soon = __ldg(next_words += 32), at = 0;
-    lamb_op op = peek(0);
+    lamb_op op = peek();
     at += WORDS;
     return op;
   }
-  __forceinline__ lamb_op peek(int skipped) const {
-    int i = at + skipped * WORDS;
-    return from_lanes<lamb_op>(i < 32 ? now : soon, i % 32);
-  }
+  __forceinline__ lamb_op peek() const { return from_lanes<lamb_op>(at < 32 ? now : soon, at % 32); }
 };
 
 struct Card {
@@ -90,14 +87,12 @@ struct Card {
   __forceinline__ operator drover_coef() const { return from_lanes<drover_coef>(word, 16); }
 };
 
-#ifndef AHEAD
-#define AHEAD 2
-#endif
-// fetch_weights asks L2 for the warp's part of the weights that a later WRITE of this segment will read.
-FN void fetch_weights(const update_segment &s, int segment, lamb_op later) {
-  if (later.kind != LAMB_WRITE || later.segment != segment || later.u_place == LAMB_NOWHERE || later.w_place != LAMB_NOWHERE) return;
+// fetch_weights asks L2 for the warp's part of the weights that the next operation will read, if it is a
+// WRITE of this segment. Fetching any other data ahead pushes those weights out of L2, and costs more than it gains.
+FN void fetch_weights(const update_segment &s, int segment, lamb_op next) {
+  if (next.kind != LAMB_WRITE || next.segment != segment || next.u_place == LAMB_NOWHERE || next.w_place != LAMB_NOWHERE) return;
   int lane = threadIdx.x % 32;
-  i64 i = (i64)later.index * CHUNK + threadIdx.x / 32 * 128 + lane % 4 * 32 + lane / 4 * (CHUNK / 2);
+  i64 i = (i64)next.index * CHUNK + threadIdx.x / 32 * 128 + lane % 4 * 32 + lane / 4 * (CHUNK / 2);
   if (lane < 8 && i < s.n) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)s.w + i * bytes_of(s.w_type)));
 }
 
@@ -124,7 +119,7 @@ KERNEL(CHUNK_THREADS, 1) lamb(update_args a) {
       places.keep(op.w_place, w);
     } else if (op.kind == LAMB_WRITE) {
       update_segment s = writing.segment();
-      fetch_weights(s, op.segment, program.peek(AHEAD - 1));
+      fetch_weights(s, op.segment, program.peek());
       with_chunk(op.index, s.n, s.aligned, [&](auto whole) {
         auto chunk = whole.passing(u_held);
         if (!u_held) recall(chunk, s, writing, w, u);
@@ -138,7 +133,7 @@ KERNEL(CHUNK_THREADS, 1) lamb(update_args a) {
       ww = uu = 0;
     } else if (op.kind == LAMB_RESOLVE) {
       writing.show(a, op.segment);
-      UNROLL for (int i = 0; i < AHEAD; i++) fetch_weights(writing.segment(), op.segment, program.peek(i));
+      fetch_weights(writing.segment(), op.segment, program.peek());
       float ratio = norms.resolve(++resolves, (const Word *)a.published + 2 * op.index, op.count, a.epoch);
       if (a.ratios && threadIdx.x == 0) ((float *)a.ratios)[op.segment] = ratio;  // every block writes the same bits
       rate = drover_coef(writing).lr * ratio;

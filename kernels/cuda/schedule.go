@@ -62,7 +62,7 @@ func schedule(tensors []tensor, blocks, places int) lambSchedule {
 		t.first, t.chunks, t.firstPart = len(owners), ceilDiv(t.n, chunkLen), plan.parts
 		last := (t.first + t.chunks - 1) / blocks
 		spare := places - (last - t.first/blocks + 1)
-		due = max(due, last+max(knob("minlag", 0), min(lagRounds, spare)))
+		due = max(due, last+max(0, min(lagRounds, spare)))
 		t.due = due
 		plan.parts += min(t.chunks, blocks)
 		for range t.chunks {

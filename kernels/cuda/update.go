@@ -77,13 +77,14 @@ func (s *Set) NewUpdate(spec kernels.UpdateSpec) (kernels.Update, error) {
 	return u, nil
 }
 
-func registerPlaces() int { return knob("regs", 6) }
+// registerPlaces is how many chunks fit beside a thread's working registers; one more spills.
+const registerPlaces = 6
 
 func (u *update) prepareLAMB(whole []tensor) {
 	const placeBytes, staticBytes = 4 * C.CHUNK, 2048
-	sharedPlaces := knob("smem", (u.set.limits.SharedBytes-staticBytes)/placeBytes)
+	sharedPlaces := (u.set.limits.SharedBytes - staticBytes) / placeBytes
 	u.lamb = u.kernel(lambUnit, "lamb", C.CHUNK_THREADS, sharedPlaces*placeBytes)
-	plan := schedule(whole, u.set.limits.Multiprocessors, registerPlaces()+sharedPlaces)
+	plan := schedule(whole, u.set.limits.Multiprocessors, registerPlaces+sharedPlaces)
 	u.lambBlocks = len(plan.starts)
 	u.args.ops, u.args.starts = upload(&u.tables, plan.ops), upload(&u.tables, plan.starts)
 	u.args.published = reserve[[2]uint64](&u.tables, plan.parts)
