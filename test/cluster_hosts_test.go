@@ -1,0 +1,274 @@
+package test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/drover-ml/drover/internal/metrics"
+	"github.com/drover-ml/drover/test/harness"
+)
+
+// A clusterFleet is one launcher on each host of a network.
+type clusterFleet struct {
+	*clusterJob
+	*harness.Network
+	args      []string
+	launchers []*harness.Process
+}
+
+func newClusterFleet(t *testing.T, hosts int, flags string, extra ...string) *clusterFleet {
+	t.Helper()
+	network := harness.NewNetwork(t, hosts)
+	args := append([]string{"-nnodes", fmt.Sprint(hosts), "-join", network.Hosts[0].JoinAddr()}, strings.Fields(flags)...)
+	return &clusterFleet{newClusterJob(t, extra...), network, args, make([]*harness.Process, hosts)}
+}
+
+func (f *clusterFleet) start(host int, more ...string) *harness.Process {
+	f.t.Helper()
+	f.launchers[host] = f.launchOn(f.Hosts[host], slices.Concat(f.args, more)...)
+	return f.launchers[host]
+}
+
+// startAll starts the one that listens last.
+func (f *clusterFleet) startAll(more ...string) {
+	f.t.Helper()
+	for host := range slices.Backward(f.Hosts) {
+		f.start(host, more...)
+	}
+}
+
+func (f *clusterFleet) wantAll(status int, output ...string) {
+	f.t.Helper()
+	for _, p := range f.launchers {
+		p.WantExit(status).WantOutput(output...)
+	}
+}
+
+// firstRank returns the first rank that a host runs in the newest group.
+func (f *clusterFleet) firstRank(host int) int {
+	f.t.Helper()
+	own := f.launchers[host].PIDs()
+	return slices.IndexFunc(harness.Last[metrics.Start](f.Run).Ranks, func(r metrics.Rank) bool { return slices.Contains(own, r.PID) })
+}
+
+func (f *clusterFleet) awaitWorld(p *harness.Process, world int) metrics.Start {
+	f.t.Helper()
+	start := f.awaitTraining(p)
+	if start.World != world {
+		f.t.Fatalf("the group has %d ranks, want %d", start.World, world)
+	}
+	return start
+}
+
+func TestClusterHostsSurviveTheLossOfRanksAndLaunchers(t *testing.T) {
+	t.Parallel()
+	f := newClusterFleet(t, 2, "-np 3")
+	f.startAll()
+	ranks := f.awaitWorld(f.launchers[0], 3).Ranks
+	if f.firstRank(0) != 0 || ranks[0].Host != ranks[1].Host || ranks[1].Host == ranks[2].Host {
+		t.Fatalf("the ranks are %+v", ranks)
+	}
+	f.launchOn(f.Hosts[1], f.args...).WantExit(2).WantOutput("already running")
+
+	harness.Kill(t, f.PID(2))
+	f.awaitFailure(f.launchers[0], 2, "SIGKILL")
+	f.awaitWorld(f.launchers[0], 3)
+	for _, lost := range []int{1, 0} {
+		other, first := f.launchers[1-lost], f.firstRank(lost)
+		f.launchers[lost].Signal(syscall.SIGKILL)
+		f.awaitFailure(other, first, "lost its launcher")
+		f.launchers[lost].AwaitGone(2 * time.Second)
+		f.start(lost)
+		f.awaitWorld(other, 3)
+	}
+	f.stop(f.launchers[1], f.launchers[0])
+	f.wantFailures(3)
+
+	// The order of a sum depends on the hosts, so the reference has the same ones.
+	last := f.lastSteps()
+	f.startAll(last)
+	f.wantAll(0)
+	f.startAll(last, "out=undisturbed")
+	f.wantAll(0)
+	if want := harness.Watch(t, filepath.Join(f.dir, "undisturbed")).Done(); f.Done().WeightsSHA256 != want.WeightsSHA256 {
+		t.Error("the weights differ from those of an undisturbed run")
+	}
+}
+
+func TestClusterHostsAllEndAtTheJoinTimeout(t *testing.T) {
+	t.Parallel()
+	f := newClusterFleet(t, 3, "-np 6")
+	late := f.start(1)
+	late.AwaitOutput("nothing listens there")
+	f.start(0, "-join-timeout", "3s")
+	for _, p := range f.launchers[:2] {
+		p.WantExit(1).WantOutput("1 of 3 hosts (ranks 4, 5)", "-join-timeout")
+	}
+	f.awaitFailure(nil, 4)
+}
+
+func TestClusterHostsThatDifferAreRefused(t *testing.T) {
+	t.Parallel()
+	f := newClusterFleet(t, 2, "")
+	otherData := harness.WriteFile(t, filepath.Join(f.dir, "other.txt"), strings.Repeat("other words ", 100))
+	for difference, want := range map[string][]string{
+		"optimizer.lr=0.5":        {"optimizer.lr", "0.5", "0.001"},
+		"data.train=" + otherData: {"data"},
+		"-np 4":                   {"-np: "},
+	} {
+		f.start(0)
+		f.start(1, strings.Fields(difference)...)
+		f.wantAll(2, append(want, "not running the same job")...)
+	}
+	if events := f.Events(); len(events) > 0 {
+		t.Errorf("the run has events: %+v", events)
+	}
+}
+
+func TestClusterGoesOnWithoutAHostAndTakesItBack(t *testing.T) {
+	t.Parallel()
+	f := newClusterFleet(t, 3, "-min-np 2 -join-timeout 8s")
+	f.startAll("-join-timeout", "8s")
+	f.awaitWorld(f.launchers[1], 3)
+
+	// The lost host has rank 0 and the -join address.
+	f.launchers[0].Signal(syscall.SIGKILL)
+	f.awaitFailure(f.launchers[1], 0, "lost its launcher")
+	if start := f.awaitWorld(f.launchers[1], 2); start.ResumedFrom == 0 {
+		t.Fatal("the smaller group started afresh")
+	}
+	f.start(0, "optimizer.lr=0.5").WantExit(2).WantOutput("optimizer.lr")
+	f.start(0)
+	f.awaitWorld(f.launchers[1], 3)
+	f.stop(f.launchers...)
+	f.wantFailures(1)
+	f.wantCloseLosses()
+}
+
+func TestClusterSplitLetsOnlyOneSideGoOn(t *testing.T) {
+	clusterSlow(t)
+	harness.NeedNamespaces(t)
+	// On a tie, rank 0's side goes on.
+	f := newClusterFleet(t, 4, "-min-np 1")
+	f.start(0, "-join-timeout", "10s")
+	f.start(1, "-join-timeout", "10s")
+	f.start(2)
+	f.start(3)
+	f.awaitWorld(f.launchers[0], 4)
+	f.Partition(f.Hosts[2], f.Hosts[3])
+	f.awaitFailure(f.launchers[0], 2, "host "+f.Hosts[2].Name)
+	for _, rank := range f.awaitWorld(f.launchers[0], 2).Ranks {
+		if rank.Host != f.Hosts[0].Name && rank.Host != f.Hosts[1].Name {
+			t.Fatalf("%s has gone on", rank.Host)
+		}
+	}
+	f.launchers[2].AwaitOutput("not a majority")
+	f.Heal()
+	f.awaitWorld(f.launchers[0], 4)
+	f.stop(f.launchers...)
+	f.wantFailures(1)
+	if starts := harness.All[metrics.Start](f.Run); len(starts) != 3 {
+		t.Errorf("there were %d groups, want 3: %+v", len(starts), starts)
+	}
+}
+
+func TestClusterPausedJobDeclaresNobodyDead(t *testing.T) {
+	clusterSlow(t)
+	f := newClusterFleet(t, 2, "-np 4 -hang-timeout 5s")
+	f.startAll()
+	f.awaitWorld(f.launchers[0], 4)
+	for _, p := range f.launchers {
+		p.SignalAll(syscall.SIGSTOP)
+	}
+	time.Sleep(6 * time.Second)
+	for _, p := range f.launchers {
+		p.SignalAll(syscall.SIGCONT)
+	}
+	f.Skip()
+	f.AwaitStep(f.launchers[0], harness.Last[metrics.Step](f.Run).Step+300)
+	f.stop(f.launchers...)
+	f.wantFailures(0)
+}
+
+func TestClusterBusyHostIsNotDeclaredDead(t *testing.T) {
+	clusterSlow(t)
+	f := newClusterFleet(t, 2, "")
+	f.startAll()
+	f.awaitWorld(f.launchers[0], 2)
+	// Gossip alone would declare it dead after 7 s at most.
+	f.launchers[1].SignalAll(syscall.SIGSTOP)
+	time.Sleep(9 * time.Second)
+	f.launchers[1].SignalAll(syscall.SIGCONT)
+	f.Skip()
+	harness.Await[metrics.Checkpoint](f.Run, f.launchers[0], nil)
+	f.stop(f.launchers...)
+	f.wantFailures(0)
+}
+
+func TestClusterLeavesOutAHostThatFailsAgainAndAgain(t *testing.T) {
+	t.Parallel()
+	f := newClusterFleet(t, 2, "-min-np 1")
+	f.startAll()
+	for strike := 1; strike <= 3; strike++ {
+		f.awaitWorld(f.launchers[1], 2)
+		harness.Kill(t, f.PID(0))
+		failure := f.awaitFailure(f.launchers[1], 0)
+		if says := strings.Contains(failure.Cause, fmt.Sprintf("the last %d failures were all on", strike)); says != (strike > 1) {
+			t.Errorf("failure %d says: %s", strike, failure.Cause)
+		}
+	}
+	f.launchers[0].WantExit(1).WantOutput("goes on without this host")
+	f.awaitWorld(f.launchers[1], 1)
+	f.stop(f.launchers[1])
+}
+
+func TestClusterHostsWithNoSharedDiskNeverStartAfresh(t *testing.T) {
+	t.Parallel()
+	harness.NeedNamespaces(t)
+	f := newClusterFleet(t, 3, "-min-np 1")
+	if err := os.Mkdir(f.Out, 0o777); err != nil {
+		t.Fatal(err)
+	}
+	var outs []string
+	for _, host := range f.Hosts {
+		outs = append(outs, host.Private(f.Out))
+	}
+	f.Run = harness.Watch(t, outs[0])
+	f.startAll()
+	f.awaitWorld(f.launchers[0], 3)
+	f.launchers[0].Signal(syscall.SIGKILL)
+	f.launchers[1].AwaitOutput("cannot read the checkpoint")
+	f.Skip()
+	f.start(0)
+	if start := f.awaitWorld(f.launchers[0], 3); start.ResumedFrom == 0 || f.firstRank(0) != 0 {
+		t.Errorf("the job went on as %+v", start)
+	}
+	f.stop(f.launchers...)
+}
+
+func TestClusterFindsItsWayPastAContainerBridge(t *testing.T) {
+	t.Parallel()
+	harness.NeedNamespaces(t)
+	f := newClusterFleet(t, 2, "")
+	for _, host := range f.Hosts { // Each has the same address on it, as under Docker.
+		host.Run("ip", "link", "add", "docker0", "index", "2000", "type", "bridge")
+		host.Run("ip", "addr", "add", "172.17.0.1/16", "dev", "docker0")
+		host.Run("ip", "link", "set", "docker0", "up")
+	}
+	f.startAll("steps=3")
+	f.wantAll(0)
+	f.startAll("-iface", "eth0", "steps=6")
+	f.wantAll(0)
+	for _, p := range clusterStartRanks(f.clusterJob, f.Hosts, "steps=9") {
+		p.WantExit(0)
+	}
+	if done := f.Done(); done.Step != 9 {
+		t.Errorf("the job ended at step %d", done.Step)
+	}
+}
