@@ -34,13 +34,13 @@ launcher sample -ids -prompt "464 3290" -temperature 0 runs/gpt2`,
 	})
 }
 
-func runSample(ctx context.Context, flags *flag.FlagSet, args []string) error {
+func runSample(ctx context.Context, flags *flag.FlagSet, args []string) (err error) {
 	prompt := flags.String("prompt", "", "the `TEXT` to continue; by default, the start of a line")
 	count := flags.Int("tokens", 500, "generate `N` tokens")
 	var s sampler
 	flags.Float64Var(&s.temperature, "temperature", 0.8, "divide the logits by `T`; 0 always takes the likeliest token")
 	flags.IntVar(&s.topK, "top-k", 0, "choose among the `K` likeliest tokens; 0 for all")
-	seed := flags.Uint64("seed", 0, "the same seed `N` gives the same text")
+	seed := flags.Uint64("seed", 0, "seed the choices with `N`; the same seed gives the same text")
 	ids := flags.Bool("ids", false, "read the prompt and write the output as token numbers")
 	bytes := flags.Bool("bytes", false, "take the first 256 tokens of a larger vocabulary to be bytes")
 	step := stepFlag(flags)
@@ -78,7 +78,7 @@ func runSample(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	if err != nil {
 		return err
 	}
-	defer release()
+	defer func() { err = errors.Join(err, release()) }()
 
 	out := tokenWriter{w: os.Stdout, ids: *ids, terminal: term.IsTerminal(int(os.Stdout.Fd()))}
 	if *prompt != "" {

@@ -39,6 +39,9 @@ func open(t testing.TB, threads int) (*host.Device, *cpu.Set) {
 func eachISA(t *testing.T, test func(t *testing.T)) {
 	for _, isa := range []string{"avx512", "avx2", "portable"} {
 		t.Run(isa, func(t *testing.T) {
+			if testing.Short() && isa != "portable" {
+				t.Skip("-short is for the race detector, which does not see C")
+			}
 			t.Setenv("DROVER_CPU_ISA", isa)
 			test(t)
 		})
