@@ -288,7 +288,7 @@ func TestWhatCannotTrainIsRefusedBeforeAnyWorkerStarts(t *testing.T) {
 
 func TestAModelThatDoesNotFitIsRefusedWithItsNumbers(t *testing.T) {
 	j := newTraining(t, "model.layers=400", "model.width=32768")
-	j.start(2).WantExit(2).WantOutput("does not fit", "GiB for weights", "model.recompute")
+	j.start(2).WantExit(2).WantOutput("does not fit", "TiB for weights", "more GPUs or hosts")
 	if starts := harness.All[metrics.Start](j.Run); len(starts) > 0 {
 		t.Errorf("it started %d times", len(starts))
 	}

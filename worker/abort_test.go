@@ -57,12 +57,12 @@ func (s *saboteur) Open(r *worker.Rank) error {
 
 func (s *saboteur) Gradients(b *worker.Batch) error {
 	const marker = "queued"
-	g, onGPU := s.rank.Group, s.rank.Device().Space() == device.GPU
+	r, onGPU := s.rank, s.rank.Device().Space() == device.GPU
 	switch {
 	case s.fault == "":
-	case g.Rank() == 0 && b.Step == poisonedStep+1 && onGPU:
+	case r.ID == 0 && b.Step == poisonedStep+1 && onGPU:
 		if s.fault == "abort" {
-			g.Comm().Abort(errors.New("sabotage"))
+			r.Comm().Abort(errors.New("sabotage"))
 		}
 		if err := os.WriteFile(marker, nil, 0o666); err != nil {
 			return err
@@ -70,14 +70,14 @@ func (s *saboteur) Gradients(b *worker.Batch) error {
 		// The loop hears nothing meanwhile, so every process lives, the side
 		// Comms are sound, and the checkpoint has all the time that it needs.
 		time.Sleep(3 * time.Second)
-	case g.Rank() == 1 && b.Step == poisonedStep:
-		for _, err := os.Stat(marker); onGPU && err != nil && g.Context().Err() == nil; _, err = os.Stat(marker) {
+	case r.ID == 1 && b.Step == poisonedStep:
+		for _, err := os.Stat(marker); onGPU && err != nil && r.Context().Err() == nil; _, err = os.Stat(marker) {
 			time.Sleep(time.Millisecond)
 		}
 		if s.fault == "kill" {
 			return syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		} else if !onGPU {
-			g.Comm().Abort(errors.New("sabotage"))
+			r.Comm().Abort(errors.New("sabotage"))
 		}
 	}
 	return s.Trainer.Gradients(b)

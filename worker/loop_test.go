@@ -90,11 +90,11 @@ func (l *line) Gradients(b *worker.Batch) error {
 	if b.Samples < 1 || b.Samples > l.rank.MicroBatch {
 		return fmt.Errorf("a batch of %d, with a micro-batch of %d", b.Samples, l.rank.MicroBatch)
 	}
-	last := l.rank.Group.Rank() == l.rank.Group.World()-1
+	last := l.rank.ID == l.rank.World-1
 	if b.Step == l.settings.FailAt && last {
 		return worker.Fatal(errors.New("the data is on fire"))
 	}
-	if l.batches++; l.rank.Group.Rank() == 0 {
+	if l.batches++; l.rank.ID == 0 {
 		device.Elements[float64](b.Metrics)[1] = float64(l.batches) / float64(b.Scale)
 	}
 	grad := device.Elements[float32](l.rank.Grad(0))
@@ -337,7 +337,7 @@ func TestAModelsSectionIsReadStrictly(t *testing.T) {
 
 func TestMicroBatchesAreChosenToFit(t *testing.T) {
 	j := newJob(t, "line", lineConfig+"line: {sample_bytes: 1e15}")
-	j.end(2, 2).WantOutput("does not fit", "GiB", "To make it fit")
+	j.end(2, 2).WantOutput("does not fit", "TiB for a micro-batch of 1", "To make it fit")
 	if len(harness.All[metrics.Start](j.Run)) > 0 {
 		t.Error("a model that does not fit was started")
 	}

@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 
+	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/job"
@@ -111,26 +112,31 @@ func (j *Job) Warn(text string) { j.cfg.Warnings = append(j.cfg.Warnings, text) 
 
 // Rank is a Model's place in a job that is about to train.
 type Rank struct {
-	// Group is there for the rank's number, and for collectives of the model's
-	// own. Ranks may run different numbers of micro-batches in a step, even none.
-	Group *Group
+	// ID is this rank's number, from 0, among World ranks.
+	ID, World int
 	// Precision is the type of the tensors that were declared as half-precision.
 	Precision device.DType
 	// MicroBatch is the most samples that a Batch will have.
 	MicroBatch int
 
-	opt *optim.Optimizer
+	group *Group
+	opt   *optim.Optimizer
 }
 
 // Context ends, with the cause, when the job fails.
-func (r *Rank) Context() context.Context { return r.Group.Context() }
+func (r *Rank) Context() context.Context { return r.group.Context() }
 
 // Device returns the rank's device. On a GPU it is a *cuda.Device, which
 // compiles the model's own kernels and launches them on its main stream.
-func (r *Rank) Device() device.Device { return r.Group.Device() }
+func (r *Rank) Device() device.Device { return r.group.Device() }
 
 // Kernels returns the device's built-in kernels.
-func (r *Rank) Kernels() kernels.Set { return r.Group.Kernels() }
+func (r *Rank) Kernels() kernels.Set { return r.group.Kernels() }
+
+// Comm returns the collectives of all ranks, for the model's own use in Open.
+// In Gradients they would pair up wrongly: ranks may run different numbers of
+// micro-batches in a step, even none.
+func (r *Rank) Comm() *collective.Comm { return r.group.Comm() }
 
 // Weight returns the weights of a tensor, by its index in Spec.Tensors. The
 // buffer stays where it is for the whole job.

@@ -9,11 +9,9 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/checkpoint"
 	"github.com/drover-ml/drover/internal/exit"
-	"github.com/drover-ml/drover/internal/job"
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/recipe"
 	"github.com/drover-ml/drover/internal/session"
@@ -69,7 +67,8 @@ func (t *trainer) setUp() error {
 	}
 	t.first, t.collected = t.step, t.step
 
-	if err := t.model.Open(&Rank{Group: g, Precision: t.plan.precision, MicroBatch: t.plan.microBatch, opt: t.opt}); err != nil {
+	rank := &Rank{ID: g.Rank(), World: g.World(), Precision: t.plan.precision, MicroBatch: t.plan.microBatch, group: g, opt: t.opt}
+	if err := t.model.Open(rank); err != nil {
 		return err
 	}
 	if m, ok := t.model.(encoding.BinaryUnmarshaler); ok && loaded != nil && len(loaded.Own) > 0 {
@@ -148,87 +147,6 @@ func (t *trainer) sameHardware(c checkpoint.Choices) bool {
 	return c.World == t.group.World() && c.Device == t.group.backend.Kind && c.Precision == t.plan.precision.String()
 }
 
-// chooseMicroBatch returns the config's micro-batch, or else the recorded one,
-// or else the best that fits on every rank. Ranks that share memory all measure
-// it before any of them has the answer, and so before any allocates.
-func (t *trainer) chooseMicroBatch(layout *optim.Layout, recorded int) (int, error) {
-	g := t.group
-	f := fit{share: ceilDiv(t.cfg.Data.Batch, g.World()), sharers: g.sharers(), onGPU: g.Device().Space() == device.GPU}
-	var err error
-	if f.memory, err = g.Device().Memory(); err != nil {
-		return 0, err
-	}
-	fixed := func(microBatch int) int {
-		m := layout.Memory(microBatch < f.share)
-		if f.onGPU {
-			return m.Weights + m.Grads + m.State
-		}
-		return m.Weights + m.Grads + m.State + t.snapshotBytes()
-	}
-	f.need = func(microBatch int) int {
-		if t.spec.Memory == nil {
-			return fixed(microBatch)
-		}
-		return fixed(microBatch) + t.spec.Memory(microBatch, t.plan.precision)
-	}
-
-	asked := min(t.cfg.Data.MicroBatch, f.share)
-	mine := asked
-	switch {
-	case asked > 0 && f.need(asked) > f.room():
-		mine = 0
-	case asked > 0:
-	case recorded > 0 && recorded <= f.share && f.need(recorded) <= f.room():
-		mine = recorded
-	default:
-		mine = f.choose()
-	}
-	least := []int64{int64(mine)}
-	if err := g.control.Do(g.Context(), collective.AllReduce(device.Of(least), device.Of(least), collective.Min)); err != nil {
-		return 0, err
-	}
-	if mine == 0 {
-		tried := max(asked, 1)
-		return 0, exit.Usage(f.refuse(g.Device().Name(), tried, fixed(tried), t.remedies(f, tried)))
-	}
-	if least[0] == 0 { // the rank that has too little says why, and the job's end releases this one
-		return 0, g.control.Do(g.Context(), collective.Barrier())
-	}
-	if recorded > 0 && int(least[0]) != recorded {
-		g.warn(fmt.Sprintf("the checkpoint's micro-batch of %d no longer fits, so it is %d: results agree to rounding, not to the bit", recorded, least[0]))
-	}
-	return int(least[0]), nil
-}
-
-// snapshotBytes is the most host memory that a rank's checkpoint takes.
-func (t *trainer) snapshotBytes() int { return 3 * 4 * t.params() / t.group.World() }
-
-func (t *trainer) params() (n int) {
-	for _, tensor := range t.spec.Tensors {
-		n += tensor.Len()
-	}
-	return n
-}
-
-func (t *trainer) remedies(f fit, microBatch int) (remedies []string) {
-	if most := f.choose(); most > 0 && most != microBatch {
-		return []string{fmt.Sprintf("set data.micro_batch to %d, or to 0 to have it chosen", most)}
-	}
-	if t.cfg.Sharding != "full" {
-		remedies = append(remedies, "set sharding: full")
-	}
-	if t.plan.precision == device.Float32 && t.spec.hasHalf() {
-		remedies = append(remedies, "set precision: bf16")
-	}
-	if t.cfg.Model.Layers > 0 && !t.cfg.Model.Recompute {
-		remedies = append(remedies, "set model.recompute: true")
-	}
-	if f.sharers > 1 {
-		remedies = append(remedies, "put fewer ranks on this device")
-	}
-	return append(remedies, "train on more GPUs or hosts", "make the model smaller")
-}
-
 // allocate takes the little memory and the events that the loop itself needs.
 func (t *trainer) allocate() (err error) {
 	dev, sums := t.group.Device(), 1+len(t.spec.Metrics)
@@ -287,67 +205,6 @@ func (t *trainer) start() error {
 	t.ledger, t.lastSave = t.openLedger(), time.Now()
 	t.restartClock()
 	return nil
-}
-
-// announceChanges says how the job differs from the one that it resumes.
-func (t *trainer) announceChanges() {
-	warn := func(format string, args ...any) {
-		t.group.warn(fmt.Sprintf("resuming from step %d: ", t.step) + fmt.Sprintf(format, args...))
-	}
-	if old := configOf(t.resumed); old != nil {
-		for _, change := range job.Diff(old, t.cfg) {
-			if change.Effect != job.Free {
-				warn("%v", change)
-			}
-		}
-	}
-	if t.resumed.Data != t.spec.Data {
-		warn("the data has changed; training carries on with sample %d of the new data", t.samples)
-	}
-	if t.cfg.Steps > t.plan.scheduleSteps && t.cfg.Schedule.Steps == 0 && t.cfg.Schedule.Decay != "constant" {
-		warn("the rate's decay still ends at step %d, and stays at its final value from there; schedule.steps moves that", t.plan.scheduleSteps)
-	}
-	was, now := t.resumed.Choices.Kernels, t.group.backend.Kernels.Choices()
-	if t.sameHardware(t.resumed.Choices) && was != now {
-		warn("the kernels were %q and are now %q, so results agree to rounding, not to the bit", was, now)
-	}
-}
-
-// configOf returns the job that a run was, or nil if this release cannot read it.
-func configOf(r *checkpoint.Run) *job.Config {
-	old := new(job.Config)
-	if json.Unmarshal(r.Config, old) != nil {
-		return nil
-	}
-	return old
-}
-
-// record returns what a checkpoint of the last step must remember of the run.
-func (t *trainer) record() (*checkpoint.Run, error) {
-	config, err := json.Marshal(t.cfg)
-	return &checkpoint.Run{
-		Samples: t.samples, ScheduleSteps: t.plan.scheduleSteps, Config: config, Data: t.spec.Data,
-		Choices: checkpoint.Choices{
-			World: t.group.World(), Device: t.group.backend.Kind, Precision: t.plan.precision.String(),
-			MicroBatch: t.plan.microBatch, BucketBytes: t.plan.bucketBytes, Kernels: t.group.backend.Kernels.Choices(),
-		},
-	}, err
-}
-
-func checkState(m Model) error {
-	_, saves := m.(encoding.BinaryMarshaler)
-	if _, loads := m.(encoding.BinaryUnmarshaler); saves != loads {
-		return errors.New("a model with state of its own needs both MarshalBinary and UnmarshalBinary")
-	}
-	return nil
-}
-
-func marshalState(m Model) ([]byte, error) {
-	if m, ok := m.(encoding.BinaryMarshaler); ok {
-		state, err := m.MarshalBinary()
-		return append([]byte(nil), state...), err // the model may reuse its buffer while this is written
-	}
-	return nil, nil
 }
 
 // close ends the trainer's goroutines, and returns the job's outcome.

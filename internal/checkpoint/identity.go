@@ -73,6 +73,7 @@ func (m *Manifest) match(job Identity) ([]int, error) {
 	if m.Rule != job.Rule {
 		differences = append(differences, fmt.Sprintf("optimizer.name was %s and is now %s", m.Rule, job.Rule))
 	}
+	settings := len(differences)
 	stored := make(map[string]int, len(m.Tensors))
 	for i, t := range m.Tensors {
 		stored[t.Name] = i
@@ -94,8 +95,10 @@ func (m *Manifest) match(job Identity) ([]int, error) {
 	if len(differences) == 0 {
 		return places, nil
 	}
-	if shown := len(job.Model) + 1; len(differences) > max(shown, 4) {
-		shown = max(shown, 4)
+	const shown = 4
+	if settings > 0 { // which explain the tensors
+		differences = differences[:settings]
+	} else if len(differences) > shown {
 		differences = append(differences[:shown], fmt.Sprintf("and %d more", len(differences)-shown))
 	}
 	return nil, fmt.Errorf("it is of another model or optimizer: %s. Nothing was overwritten: restore the config, or choose another out",

@@ -356,9 +356,11 @@ func TestAnotherModelIsRefused(t *testing.T) {
 	j.mustSave(1)
 	j.id = Identity{Model: map[string]string{"model.width": "8"}, Rule: "sgd", Tensors: slices.Clone(model.Tensors)}
 	j.id.Tensors[0].Shape = []int{8, 3}
-	says := []string{"model.width was 7 and is now 8", "optimizer.name was lamb and is now sgd", "a was [7 3] and is now [8 3]"}
+	says := []string{"model.width was 7 and is now 8", "optimizer.name was lamb and is now sgd"}
 	wantOnAll[Refusal](t, j.load(0, 1), says...)
 	wantOnAll[Refusal](t, []error{Check(j.out, j.id, 0)}, says...)
+	j.id.Model, j.id.Rule, j.id.Tensors[4].Name = model.Model, model.Rule, "c"
+	wantOnAll[Refusal](t, j.load(0, 1), "a was [7 3] and is now [8 3]", "c is new", "b is gone")
 	wantNames(t, j.out, stepName(1))
 	if err := Check(j.out, model, 0); err != nil {
 		t.Error(err)
