@@ -10,6 +10,7 @@ import (
 
 	"github.com/drover-ml/drover/internal/cudatest"
 	"github.com/drover-ml/drover/internal/doctor"
+	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/test/harness"
 )
 
@@ -55,15 +56,45 @@ func TestDoctorFindsLoopbackDown(t *testing.T) {
 	}
 }
 
-func TestDoctorOutlivesLibrariesThatCrashOrHang(t *testing.T) {
-	dir := t.TempDir()
-	for name, onLoad := range map[string]string{"libnccl.so.2": "abort()", "libnvrtc.so.12": "for (;;) pause()"} {
-		build := exec.Command(harness.Tool(t, "gcc"), "-shared", "-fPIC", "-x", "c", "-o", filepath.Join(dir, name), "-")
-		build.Stdin = strings.NewReader("#include <stdlib.h>\n#include <unistd.h>\n__attribute__((constructor)) void f(void) { " + onLoad + "; }")
-		if output, err := build.CombinedOutput(); err != nil {
-			t.Fatalf("%v\n%s", err, output)
-		}
+// brokenLibrary builds a library from C, to stand where a sound one should.
+func brokenLibrary(t *testing.T, path, source string) {
+	t.Helper()
+	build := exec.Command(harness.Tool(t, "gcc"), "-shared", "-fPIC", "-x", "c", "-o", path, "-")
+	build.Stdin = strings.NewReader("#include <stdlib.h>\n#include <string.h>\n#include <unistd.h>\n" + source)
+	if output, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, output)
 	}
+}
+
+func TestAGPUThatCannotBeUsedIsAnErrorAndNotTheCPU(t *testing.T) {
+	dir := t.TempDir()
+	brokenLibrary(t, filepath.Join(dir, "libnvidia-ml.so.1"), `
+		int nvmlInit_v2(void) { return 0; }
+		const char *nvmlErrorString(int code) { return "refused"; }
+		int nvmlDeviceGetCount_v2(unsigned *count) { *count = 1; return 0; }
+		int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { static int only; *device = &only; return 0; }
+		int nvmlDeviceGetUUID(void *device, char *uuid, unsigned room) { strcpy(uuid, "GPU-0123"); return 0; }`)
+	harness.WriteFile(t, filepath.Join(dir, "libcuda.so.1"), "not a library")
+	env := []string{"LD_LIBRARY_PATH=" + dir, "DROVER_LIBRARY_PATH=" + dir, "CUDA_VISIBLE_DEVICES=0"}
+
+	result := examined(t, harness.Cmd{Env: env})
+	wantFinding(t, result, "GPU 0", doctor.Fine, "GPU-0123")
+	wantFinding(t, result, "CUDA driver", doctor.Problem, "install NVIDIA's driver")
+	wantFinding(t, result, "collective", doctor.Note, "not tried")
+
+	config, run := endlessJob(t, "auto")
+	harness.Start(t, harness.Cmd{Args: []string{config}, Env: env}).WantExit(2).WantOutput("will not load", "device=cpu")
+	harness.Start(t, harness.Cmd{Args: []string{"-np", "2", config}, Env: env}).WantExit(2).WantOutput("-share-gpus")
+	if starts := harness.All[metrics.Start](run); len(starts) > 0 {
+		t.Errorf("it trained: %+v", starts)
+	}
+}
+
+func TestDoctorOutlivesLibrariesThatCrashOrHang(t *testing.T) {
+	t.Parallel() // It spends its time waiting.
+	dir := t.TempDir()
+	brokenLibrary(t, filepath.Join(dir, "libnccl.so.2"), "__attribute__((constructor)) void crash(void) { abort(); }")
+	brokenLibrary(t, filepath.Join(dir, "libnvrtc.so.12"), "__attribute__((constructor)) void hang(void) { for (;;) pause(); }")
 	result := examined(t, harness.Cmd{Args: []string{"-timeout", "4s"}, Env: []string{"CUDA_VISIBLE_DEVICES=", "DROVER_LIBRARY_PATH=" + dir}})
 	wantFinding(t, result, "NCCL", doctor.Warning, "while loading it, the test process")
 	wantFinding(t, result, "NVRTC", doctor.Warning, "did not answer within 4s")

@@ -52,7 +52,7 @@ func awaitMetric(t *testing.T, p *harness.Process, pattern string) {
 
 func TestARunningJobCanBeSeenThroughARestart(t *testing.T) {
 	config, run := endlessJob(t, "cpu")
-	p := harness.Launch(t, "-np", "2", "-metrics-addr", "127.0.0.1:0", config, "steps=4000")
+	p := harness.Launch(t, "-np", "2", "-metrics-addr", "127.0.0.1:0", config)
 	harness.Await[metrics.Checkpoint](run, p, nil)
 	harness.Kill(t, run.PID(1))
 	harness.Await[metrics.Start](run, p, nil)

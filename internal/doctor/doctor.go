@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -49,7 +50,8 @@ type exam struct {
 	report   func(Finding)
 
 	gpus     []gpus.GPU
-	needsGPU bool // there is a GPU, usable or not
+	needsGPU bool     // there is a GPU, usable or not
+	lacks    []string // libraries that it needs
 }
 
 // Examine looks the machine over, and shows each finding as it is made. Each child
@@ -69,8 +71,15 @@ func Examine(ctx context.Context, patience time.Duration, show func(Finding)) (R
 	for _, f := range thisMachine().findings(len(e.gpus)) {
 		e.report(f)
 	}
-	if e.tryKernels(ctx) {
+	// A cause is reported once, and not again by each trial that it would fail.
+	usable := e.gpus
+	if slices.ContainsFunc(e.lacks, func(library string) bool { return library != "NCCL" }) {
+		usable = nil
+	}
+	if e.tryKernels(ctx, usable) && len(e.lacks) == 0 {
 		e.tryCollective(ctx)
+	} else {
+		e.say(Note, "collective", "not tried, because of the problems above")
 	}
 	result.GPUs = len(e.gpus)
 	return result, context.Cause(ctx)
@@ -83,6 +92,7 @@ func (e *exam) say(level Level, topic, format string, args ...any) {
 // trouble makes a finding of a message in Drover's form, "what is wrong; what to do".
 // One with no second part gets the remedy given.
 func trouble(level Level, topic, message, remedy string) Finding {
+	message, _, _ = strings.Cut(message, `; "launcher doctor"`) // The user has come here already.
 	if text, advice, ok := strings.Cut(message, "; "); ok {
 		message, remedy = text, advice
 	}

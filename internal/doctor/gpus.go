@@ -40,6 +40,8 @@ func (e *exam) findGPUs(ctx context.Context) {
 	system, err := gpus.Describe(ctx, e.gpus)
 	if err != nil {
 		e.report(trouble(Warning, "driver", err.Error(), driverRemedy))
+	} else if system.Driver == "" || system.CUDAVersion == 0 {
+		e.say(Note, "driver", "NVML does not tell its version")
 	} else {
 		e.say(Fine, "driver", "%s, for CUDA up to %d.%d", system.Driver, system.CUDAVersion/1000, system.CUDAVersion%1000/10)
 	}
@@ -149,6 +151,9 @@ func (e *exam) findLibraries(ctx context.Context) {
 	children.Wait()
 	for _, f := range findings {
 		e.report(f)
+		if f.Level == Problem {
+			e.lacks = append(e.lacks, f.Topic)
+		}
 	}
 	e.say(Note, "cuDNN", "not needed: Drover has its own attention kernels")
 }

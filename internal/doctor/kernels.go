@@ -8,14 +8,15 @@ import (
 
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/backend"
+	"github.com/drover-ml/drover/internal/gpus"
 	"github.com/drover-ml/drover/internal/probe"
 	"github.com/drover-ml/drover/kernels"
 )
 
-// tryKernels computes on the CPU and on each GPU. It reports whether all did.
-func (e *exam) tryKernels(ctx context.Context) bool {
+// tryKernels computes on the CPU and on each of gs. It reports whether all did.
+func (e *exam) tryKernels(ctx context.Context, gs []gpus.GPU) bool {
 	places, uuids := []string{"the CPU"}, []string{""}
-	for _, g := range e.gpus {
+	for _, g := range gs {
 		places, uuids = append(places, fmt.Sprintf("GPU %d", g.Index)), append(uuids, g.UUID)
 	}
 	choices, errs := make([]string, len(places)), make([]error, len(places))
