@@ -19,6 +19,7 @@ var programs = map[string]func(args []string) error{
 	"sabotage": func(args []string) error { return worker.RunLate(newSaboteur(), args) },
 	"counted":  func(args []string) error { return worker.RunLate(newCounted(), args) },
 	"gated":    func(args []string) error { return worker.RunLate(new(gated), args) },
+	"doubling": func(args []string) error { return worker.RunLate(new(doubling), args) },
 	"own loop": ownLoop,
 }
 
