@@ -47,9 +47,19 @@ run)
 sanitize)
   mkdir -p "$logs"
   export DROVER_SEPARATE_BUFFERS=1
+  # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck.
+  parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Model$/^Attention' 'ModelWithout/^Attention' Optimizer)
   for tool in ${*:-memcheck racecheck synccheck}; do
-    check "$tool" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      "$(binary kernels/cuda)" -test.v -test.short -test.run '^TestGPU(Arrays|Model|Optimizer)' -test.timeout "${TIMEOUT:-10m}"
+    pids=()
+    for part in "${parts[@]}"; do
+      (
+        check "$tool-${part//[^A-Za-z]/}" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name-exclude kns=nvjet \
+          "$(binary kernels/cuda)" -test.v -test.short -test.run "^TestGPU$part" -test.timeout "${TIMEOUT:-10m}"
+        exit $status
+      ) &
+      pids+=($!)
+    done
+    for pid in "${pids[@]}"; do wait "$pid" || status=1; done
   done
   ;;
 *) usage ;;
