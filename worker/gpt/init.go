@@ -2,7 +2,8 @@ package gpt
 
 import (
 	"math"
-	"sync"
+
+	"github.com/drover-ml/drover/worker/random"
 )
 
 // Init fills dst with the initial values of a tensor's elements from first on.
@@ -27,33 +28,5 @@ func (c Config) Init(seed int64, tensor, first int, dst []float32) {
 			return
 		}
 	}
-	const golden = 0x9e3779b97f4a7c15 // SplitMix64's stride
-	key := mix(mix(uint64(seed)+golden) + uint64(tensor)*golden)
-	normal := quantiles()
-	var bits uint64
-	for i := range dst {
-		place := uint64(first + i)
-		if place%4 == 0 || i == 0 {
-			bits = mix(key + place/4*golden)
-		}
-		dst[i] = deviation * normal[uint16(bits>>(place%4*16))]
-	}
+	random.Normal(dst, deviation, seed, tensor, first)
 }
-
-// mix is SplitMix64's output function.
-func mix(x uint64) uint64 {
-	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
-	x = (x ^ x>>27) * 0x94d049bb133111eb
-	return x ^ x>>31
-}
-
-// quantiles cuts the standard normal into equally likely values, out to ±4.3.
-// A look-up is many times quicker than a logarithm and a cosine, which would be
-// most of a large model's time to start.
-var quantiles = sync.OnceValue(func() *[1 << 16]float32 {
-	var q [1 << 16]float32
-	for i := range q {
-		q[i] = float32(math.Sqrt2 * math.Erfinv(float64(2*i+1)/float64(len(q))-1))
-	}
-	return &q
-})

@@ -1,6 +1,10 @@
 package tokens
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/drover-ml/drover/worker/random"
+)
 
 // The order of training. A window can begin at any of starts = tokens − context
 // places. One pass over the data takes every context-th of them from a random
@@ -15,27 +19,10 @@ func windowStart(seed, sample, tokens int64, context int) int64 {
 	stride := uint64(context)
 	starts := uint64(tokens) - stride
 	slots := (starts + stride - 1) / stride
-	key := mix(mix(uint64(seed)) + uint64(sample)/slots)
-	shift := mix(key) % min(stride, starts)
+	slot := uint64(random.Shuffle(seed, sample, int64(slots)))
+	shift := mix(mix(mix(uint64(seed))+uint64(sample)/slots)) % min(stride, starts)
 	// The shift may push the last slot off the end; it then covers the beginning.
-	return int64((shuffle(uint64(sample)%slots, slots, key)*stride + shift) % starts)
-}
-
-// shuffle is a keyed permutation of 0..n-1 that needs no table: a Feistel
-// network over the next power of four, repeated until it lands below n.
-func shuffle(i, n, key uint64) uint64 {
-	const rounds = 8
-	half := (bits.Len64(n-1) + 1) / 2
-	mask := uint64(1)<<half - 1
-	for {
-		left, right := i>>half, i&mask
-		for round := range uint64(rounds) {
-			left, right = right, left^(mix(mix(key+round+1)^right)&mask)
-		}
-		if i = left<<half | right; i < n {
-			return i
-		}
-	}
+	return int64((slot*stride + shift) % starts)
 }
 
 // mix is one step of SplitMix64.
