@@ -1,16 +1,59 @@
 package job
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/user"
 	"path/filepath"
+	"reflect"
 	"strconv"
 	"strings"
 	"unicode/utf8"
 
 	"golang.org/x/text/unicode/norm"
 )
+
+// Path is a trainer's own setting that names something to read.
+type Path string
+
+// resolvePaths makes every Path within v absolute, defaults included.
+func (c *Config) resolvePaths(key string, v reflect.Value) (err error) {
+	switch v.Kind() {
+	case reflect.String:
+		if v.Type() == reflect.TypeFor[Path]() && v.Len() > 0 {
+			var path string
+			path, err = c.inputPath(key, v.String())
+			v.SetString(path)
+		}
+	case reflect.Pointer:
+		err = c.resolvePaths(key, v.Elem())
+	case reflect.Struct:
+		for _, f := range fieldsOf(v.Type()) {
+			err = cmp.Or(err, c.resolvePaths(join(key, f.key), v.FieldByIndex(f.index)))
+		}
+	case reflect.Slice, reflect.Array:
+		for i := range v.Len() {
+			err = cmp.Or(err, c.resolvePaths(c.itemKey(key, i), v.Index(i)))
+		}
+	case reflect.Map:
+		for name, old := range v.Seq2() {
+			value := reflect.New(old.Type()).Elem() // a map's own values cannot be set
+			value.Set(old)
+			err = cmp.Or(err, c.resolvePaths(join(key, fmt.Sprint(name)), value))
+			v.SetMapIndex(name, value)
+		}
+	}
+	return err
+}
+
+// itemKey is the key under which item i of a list was set: a list of one may be a single value.
+func (c *Config) itemKey(key string, i int) string {
+	if item := join(key, strconv.Itoa(i)); c.isSet(item) {
+		return item
+	}
+	return key
+}
 
 func (c *Config) checkOut() error {
 	path, err := c.cleanPath("out", c.Out)
@@ -20,11 +63,7 @@ func (c *Config) checkOut() error {
 
 func (c *Config) inputPaths(key string, paths []string) (err error) {
 	for i := range paths {
-		itemKey := join(key, strconv.Itoa(i))
-		if !c.isSet(itemKey) {
-			itemKey = key
-		}
-		if paths[i], err = c.inputPath(itemKey, paths[i]); err != nil {
+		if paths[i], err = c.inputPath(c.itemKey(key, i), paths[i]); err != nil {
 			return err
 		}
 	}

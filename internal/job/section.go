@@ -14,8 +14,8 @@ import (
 // the value that it had, so v brings the defaults.
 //
 // A struct's field has the key in its yaml or json tag, or else its name in
-// snake case. Values may be numbers, booleans, strings, time.Durations and
-// encoding.TextUnmarshalers, and structs, maps, slices and pointers of them.
+// snake case. Values may be numbers, booleans, strings, time.Durations,
+// Paths, encoding.TextUnmarshalers, and structs, maps, slices and pointers of them.
 //
 // A *Model or *Data gets the built-in defaults and checks, and is kept in c too.
 func (c *Config) Section(name string, v any) error {
@@ -41,7 +41,10 @@ func (c *Config) Section(name string, v any) error {
 	if name != "model" && name != "data" && slices.Contains(keysOf(reflect.TypeFor[Config]()), name) {
 		return fmt.Errorf("read the section %s: the name is Drover's own; give the trainer's section another", name)
 	}
-	return c.readSection(name, target.Elem())
+	if err := c.readSection(name, target.Elem()); err != nil {
+		return err
+	}
+	return c.resolvePaths(name, target.Elem())
 }
 
 func (c *Config) readSection(name string, v reflect.Value) error {

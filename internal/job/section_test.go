@@ -156,3 +156,29 @@ func TestGroups(t *testing.T) {
 	wantError(t, load(t, someData, "optimizer.groups={match: wte, lr: 1}").CheckGroups(tensors), "such as wte.weight")
 	wantError(t, load(t, someData, `optimizer.groups=[{match: "*", lr: 1}, {match: "h.*", lr: 2}]`).CheckGroups(tensors), "put it first")
 }
+
+func TestATrainersPathsAreFoundAsTheBuiltInOnesAre(t *testing.T) {
+	t.Setenv("HOME", "/home/me")
+	here := t.TempDir()
+	t.Chdir(here)
+	type inputs struct {
+		Images, Default, Unset, Typed Path
+		Shards, One                   []Path
+		ByName                        map[string]*Path
+		Plain                         string
+	}
+	got := inputs{Default: "default"}
+	c := sent(t, "in: {images: ../images, shards: [a, ~/b], one: c, by_name: {x: d}, plain: e}\n", "in.typed=f")
+	if err := c.Section("in", &got); err != nil {
+		t.Fatal(err)
+	}
+	x := Path("/jobs/d")
+	want := inputs{"/images", "/jobs/default", "", Path(here + "/f"), []Path{"/jobs/a", "/home/me/b"}, []Path{"/jobs/c"}, map[string]*Path{"x": &x}, "e"}
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	err := sent(t, "in:\n  shards:\n    - a\n    - s3://bucket/b\n").Section("in", new(inputs))
+	if err == nil || !strings.Contains(err.Error(), "train.yaml:4: in.shards.1") {
+		t.Errorf("a URL gave %v", err)
+	}
+}

@@ -6,7 +6,6 @@ import (
 	"strconv"
 
 	"github.com/drover-ml/drover/device"
-	"github.com/drover-ml/drover/internal/job"
 	"github.com/drover-ml/drover/optim"
 	"github.com/drover-ml/drover/worker"
 	"github.com/drover-ml/drover/worker/tokens"
@@ -45,12 +44,12 @@ func NewTrainer() *Trainer { return new(Trainer) }
 
 // Declare implements worker.Model.
 func (t *Trainer) Declare(j *worker.Job) (worker.Spec, error) {
-	var model job.Model
-	var data job.Data
-	if err := j.Section("model", &model); err != nil {
+	model, err := j.Transformer()
+	if err != nil {
 		return worker.Spec{}, err
 	}
-	if err := j.Section("data", &data); err != nil {
+	data, err := j.Text()
+	if err != nil {
 		return worker.Spec{}, err
 	}
 	c := Config{Layers: model.Layers, Width: model.Width, Heads: model.Heads, Context: model.Context, Vocab: model.Vocab}
@@ -59,7 +58,6 @@ func (t *Trainer) Declare(j *worker.Job) (worker.Spec, error) {
 	}
 	t.config, t.recompute, t.seed = c, model.Recompute, j.Seed()
 
-	var err error
 	t.corpus, err = tokens.Open(tokens.Config{
 		Train: data.Train, Val: data.Val, Include: data.Include, Format: data.Format, ValFraction: data.ValFraction,
 		Context: c.Context, Vocab: c.Vocab, Seed: t.seed, MaxValWindows: j.EvalLimit(),
