@@ -136,7 +136,7 @@ func checkInvalid(ctx context.Context, comm *collective.Comm) error {
 		collective.Broadcast(b, comm.World()),
 	} {
 		if err := comm.Do(ctx, collective.Barrier(), op); !errors.Is(err, collective.ErrInvalid) {
-			return fmt.Errorf("%v into %v returned %v, not ErrInvalid", op.Call(), op.Dst, err)
+			return fmt.Errorf("%v into %v returned %q, not ErrInvalid", op.Call(), op.Dst, fmt.Sprint(err))
 		}
 	}
 	return errors.Join(comm.Err(), comm.Device().Free(b))

@@ -18,8 +18,14 @@ var (
 	reductions = []collective.Reduction{collective.Sum, collective.Product, collective.Max, collective.Min, collective.Average}
 )
 
-// longLen is a prime number of fp32 that overflows a ring in shared memory.
-const longLen = 140009
+// longLen returns a prime number of fp32. For few ranks it overflows a ring in
+// shared memory; for more, that would be slow and show nothing new.
+func longLen(world int) int {
+	if world <= 3 {
+		return 140009
+	}
+	return 20011
+}
 
 // trial is one operation to check. KindSend stands for passing messages round a ring.
 type trial struct {
@@ -64,7 +70,7 @@ func checkOperations(ctx context.Context, comm *collective.Comm) error {
 	}
 	for k, kind := range kinds {
 		b := newBatch(comm)
-		b.add(trial{kind: kind, n: longLen, root: k % comm.World(), inPlace: (k+comm.World())%2 == 0})
+		b.add(trial{kind: kind, n: longLen(comm.World()), root: k % comm.World(), inPlace: (k+comm.World())%2 == 0})
 		if err := b.run(ctx, asOneCall); err != nil {
 			return err
 		}

@@ -213,7 +213,7 @@ func (m *mesh) dial(ctx context.Context, peer int, use purpose) error {
 }
 
 func (m *mesh) reach(ctx context.Context, peer int) (net.Conn, error) {
-	dialer := net.Dialer{KeepAliveConfig: keepAlive}
+	var dialer net.Dialer
 	if !slices.Contains(m.hosts.local, peer) {
 		return dialer.DialContext(ctx, "tcp", m.cards[peer].TCP)
 	}
@@ -238,11 +238,14 @@ func (m *mesh) admit(conn net.Conn, h hello) {
 // attach makes conn part of the link with peer.
 func (m *mesh) attach(conn net.Conn, peer int, use purpose) error {
 	var p pipe
+	var err error
 	if use == forData {
-		var err error
-		if p, err = m.openPipe(conn, peer); err != nil {
-			return err
-		}
+		p, err = m.openPipe(conn, peer)
+	} else if tcp, ok := conn.(*net.TCPConn); ok {
+		err = limitSilence(tcp)
+	}
+	if err != nil {
+		return err
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()

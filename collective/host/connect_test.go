@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -234,6 +235,41 @@ func TestSharedMemoryNeedsNoRoomInDevShmAndLeavesNothing(t *testing.T) {
 	}
 }
 
+func namespaceAddr(t *testing.T) string {
+	eth0, err := net.InterfaceByName("eth0")
+	must(t, err)
+	addrs, err := eth0.Addrs()
+	must(t, err)
+	return addrs[0].(*net.IPNet).IP.String()
+}
+
+var slow = flag.Bool("slow", false, "also run the tests that wait out real timeouts")
+
+func TestAHostThatVanishesIsNamed(t *testing.T) {
+	machines := make([]*harness.Host, 2)
+	if !harness.IsRank() {
+		if !*slow {
+			t.Skip("waits for 35 s; run it with -slow")
+		}
+		harness.NeedNamespaces(t)
+		machines = harness.NewNetwork(t, 2).Hosts
+	}
+	ranks, _ := harness.StartRanks(t, machines, func(t *testing.T, r harness.Rank) {
+		comm := join(t, r, host.Config{Addr: namespaceAddr(t)})
+		fmt.Println("running")
+		var err error
+		for op := sum(1 << 16); err == nil; {
+			err = comm.Do(t.Context(), op)
+		}
+		must(t, errors.Join(wantPeer(err, 1-r.ID, true), wantText(err, "cannot be reached")))
+	})
+	ranks[0].AwaitOutput("running")
+	ranks[1].AwaitOutput("running")
+	machines[1].Cut()
+	ranks[0].WantExit(0)
+	ranks[1].WantExit(0)
+}
+
 func TestRanksInOtherNamespacesAreOtherHosts(t *testing.T) {
 	machines := make([]*harness.Host, 3)
 	if !harness.IsRank() {
@@ -242,11 +278,7 @@ func TestRanksInOtherNamespacesAreOtherHosts(t *testing.T) {
 		machines = []*harness.Host{hosts[0], hosts[0], hosts[1]}
 	}
 	ranks, _ := harness.StartRanks(t, machines, func(t *testing.T, r harness.Rank) {
-		eth0, err := net.InterfaceByName("eth0")
-		must(t, err)
-		addrs, err := eth0.Addrs()
-		must(t, err)
-		comm := join(t, r, host.Config{Addr: addrs[0].(*net.IPNet).IP.String(), Hosts: []string{"same", "same", "same"}})
+		comm := join(t, r, host.Config{Addr: namespaceAddr(t), Hosts: []string{"same", "same", "same"}})
 		defer comm.Close()
 		must(t, comm.Do(t.Context(), sum(1021)))
 		if sharesMemory(t) != (r.ID < 2) {

@@ -20,10 +20,6 @@ import (
 // connection is dropped. It bounds their memory and descriptors.
 const spareHandshakes = 64
 
-// keepAlive notices in 35 s a host that vanished without closing its sockets.
-// The kernel answers the probes, so a busy or stopped rank is not mistaken for one.
-var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 5 * time.Second, Count: 6}
-
 // door is a rank's listeners, which are open only while its group forms.
 type door struct {
 	card      card
@@ -37,10 +33,12 @@ type door struct {
 
 // listen opens a door for the rank that the outermost group calls name.
 func listen(ctx context.Context, cfg Config, name int) (*door, error) {
-	config := net.ListenConfig{KeepAliveConfig: keepAlive}
+	config := net.ListenConfig{}
 	config.SetMultipathTCP(false)
 	if cfg.ReusePort {
-		config.Control = reusePort
+		config.Control = func(_, _ string, raw syscall.RawConn) error {
+			return setOption(raw, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
+		}
 	}
 	tcp, err := config.Listen(ctx, "tcp", net.JoinHostPort(cmp.Or(cfg.Addr, "127.0.0.1"), strconv.Itoa(cfg.Port)))
 	if err != nil {
@@ -64,12 +62,6 @@ func listen(ctx context.Context, cfg Config, name int) (*door, error) {
 	}
 	d.card.locate(hostName)
 	return d, nil
-}
-
-func reusePort(_, _ string, raw syscall.RawConn) error {
-	var err error
-	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
-	return errors.Join(controlErr, err)
 }
 
 // serve hands admit each connection that proves the secret.

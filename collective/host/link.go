@@ -20,6 +20,10 @@ const (
 	// farewellTimeout bounds the writing of a farewell, and the wait for one
 	// from a rank whose data connection has ended.
 	farewellTimeout = 2 * time.Second
+	// silenceTimeout is when a host that vanished without closing its sockets is
+	// given up. Its kernel answers the probes, so a busy or stopped rank is not.
+	silenceTimeout = 35 * time.Second
+	probeInterval  = 5 * time.Second
 )
 
 // link is all that joins this rank to one other.
@@ -35,6 +39,19 @@ type link struct {
 }
 
 func newLink(name int) *link { return &link{name: name, left: make(chan struct{})} }
+
+// limitSilence is for a control connection. On a data connection it would also
+// give up on a peer that is merely slow to read.
+func limitSilence(conn *net.TCPConn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	// Probes are not sent while data is unacknowledged, as the handshake's end may be.
+	return errors.Join(
+		conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: probeInterval, Interval: probeInterval}),
+		setOption(raw, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silenceTimeout.Milliseconds())))
+}
 
 // farewell is the one message on a control connection. With no field set, the
 // rank closed the group in good order.

@@ -34,6 +34,12 @@ func detach(conn net.Conn) (int, error) {
 	return fd, errors.Join(controlErr, err)
 }
 
+func setOption(raw syscall.RawConn, level, option, value int) error {
+	var err error
+	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, value) })
+	return errors.Join(controlErr, err)
+}
+
 // send never blocks, and never raises SIGPIPE, which a C host program may not expect.
 func send(fd int, p []byte, flags int) (int, error) {
 	for {

@@ -55,7 +55,7 @@ func wantText(err error, texts ...string) error {
 
 func wantPeer(err error, rank int, lost bool) error {
 	if peer, ok := errors.AsType[*collective.PeerError](err); !ok || peer.Rank != rank || peer.Lost != lost {
-		return fmt.Errorf("got %q (%+v), want a PeerError for rank %d with Lost %v", fmt.Sprint(err), peer, rank, lost)
+		return fmt.Errorf("got %q (%s), want a PeerError for rank %d with Lost %v", fmt.Sprint(err), fmt.Sprintf("%#v", peer), rank, lost)
 	}
 	return nil
 }
