@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -113,7 +114,7 @@ func train(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	}
 	defer console.monitor.Close()
 	if hosts == nil {
-		local.Signals = signals
+		local.Signals, local.Warnings = signals, console.held
 		return cluster.Run(ctx, j, local)
 	}
 	self, err := os.Executable()
@@ -132,14 +133,14 @@ func (f *trainFlags) chooseWork(j *cluster.Job, words, program []string) (err er
 	case program != nil && len(words) > 0:
 		return fmt.Errorf("%q comes before --; a program's own arguments go after it", words[0])
 	case program != nil && len(program) == 0:
-		return fmt.Errorf("-- must be followed by a program")
+		return errors.New("-- must be followed by a program")
 	case program != nil:
 		if j.Program = program; f.out != "" {
 			j.Out, err = filepath.Abs(f.out)
 		}
 		return err
 	case len(words) == 0:
-		return fmt.Errorf("the config file is missing: launcher [flags] train.yaml; \"launcher init\" writes one")
+		return errors.New("the config file is missing: launcher [flags] train.yaml; \"launcher init\" writes one")
 	case f.out != "":
 		return fmt.Errorf("-out is for -- PROGRAM; with a config, write out=%s", f.out)
 	case filepath.Ext(words[0]) == ".py":
@@ -162,11 +163,16 @@ func prepareHost(ctx context.Context, j cluster.Job, console cluster.Console) (l
 		if err != nil {
 			return local, exit.Usage(err)
 		}
-		var warnings []string
-		if local.Identity, warnings, err = worker.Check(gpt.NewTrainer(), j.Config, int(j.ResumeFrom)); err != nil {
+		// One host of several may not see the checkpoints, or be coming back long after
+		// the job went back. The ranks check the step then.
+		resumeFrom := 0
+		if j.Hosts == 1 {
+			resumeFrom = int(j.ResumeFrom)
+		}
+		if local.Identity, local.Warnings, err = worker.Check(gpt.NewTrainer(), j.Config, resumeFrom); err != nil {
 			return local, err
 		}
-		for _, warning := range warnings {
+		for _, warning := range local.Warnings {
 			console.Show(metrics.Warning{Text: warning})
 		}
 		device = config.Device

@@ -1,6 +1,8 @@
 package test
 
 import (
+	"bytes"
+	"debug/buildinfo"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -126,6 +128,25 @@ func TestClusterHostsThatDifferAreRefused(t *testing.T) {
 		f.start(1, strings.Fields(difference)...)
 		f.wantAll(2, append(want, "not running the same job")...)
 	}
+	// Another build has another version or, where none is recorded, other bytes.
+	binary, err := os.ReadFile(harness.Launcher(t))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if info, err := buildinfo.Read(bytes.NewReader(binary)); err == nil && strings.HasPrefix(info.Main.Version, "v") {
+		binary = bytes.ReplaceAll(binary, []byte(info.Main.Version), []byte("w"+info.Main.Version[1:]))
+	}
+	other := f.command(f.Hosts[1], f.args...)
+	other.Path = filepath.Join(f.dir, "other-launcher")
+	syscall.ForkLock.RLock() // A child forked meanwhile would hold the file open for writing.
+	err = os.WriteFile(other.Path, append(binary, 0), 0o755)
+	syscall.ForkLock.RUnlock()
+	if err != nil {
+		t.Fatal(err)
+	}
+	f.start(0)
+	f.launchers[1] = harness.Start(t, other)
+	f.wantAll(2, "version of the launcher")
 	if events := f.Events(); len(events) > 0 {
 		t.Errorf("the run has events: %+v", events)
 	}
@@ -134,7 +155,7 @@ func TestClusterHostsThatDifferAreRefused(t *testing.T) {
 func TestClusterGoesOnWithoutAHostAndTakesItBack(t *testing.T) {
 	t.Parallel()
 	f := newClusterFleet(t, 3, "-min-np 2 -join-timeout 8s")
-	f.startAll("-join-timeout", "8s")
+	f.startAll()
 	f.awaitWorld(f.launchers[1], 3)
 
 	// The lost host has rank 0 and the -join address.
@@ -149,6 +170,9 @@ func TestClusterGoesOnWithoutAHostAndTakesItBack(t *testing.T) {
 	f.stop(f.launchers...)
 	f.wantFailures(1)
 	f.wantCloseLosses()
+	if !slices.ContainsFunc(harness.All[metrics.Warning](f.Run), func(w metrics.Warning) bool { return strings.Contains(w.Text, "2 of 3 hosts") }) {
+		t.Error("the run's record does not say that a host was away")
+	}
 }
 
 func TestClusterSplitLetsOnlyOneSideGoOn(t *testing.T) {
@@ -243,7 +267,7 @@ func TestClusterHostsWithNoSharedDiskNeverStartAfresh(t *testing.T) {
 	f.startAll()
 	f.awaitWorld(f.launchers[0], 3)
 	f.launchers[0].Signal(syscall.SIGKILL)
-	f.launchers[1].AwaitOutput("cannot read the checkpoint")
+	f.launchers[1].AwaitOutput("cannot read the checkpoints, which are on " + f.Hosts[0].Name)
 	f.Skip()
 	f.start(0)
 	if start := f.awaitWorld(f.launchers[0], 3); start.ResumedFrom == 0 || f.firstRank(0) != 0 {

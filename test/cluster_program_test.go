@@ -43,6 +43,9 @@ func TestClusterProgramIsRestartedUntilItSucceedsOrRunsOut(t *testing.T) {
 	p, j := clusterShell(t, "-np 3", script)
 	p.WantExit(0)
 	j.wantFailures(2)
+	if starts := harness.All[metrics.Start](j.Run); len(starts) != 3 || len(starts[2].Ranks) != 3 {
+		t.Errorf("the starts are %+v", starts)
+	}
 	j.awaitFailure(nil, 1, "status 3", "ValueError: bad shape")
 
 	p, j = clusterShell(t, "-np 3 -max-restarts 1", script)

@@ -87,7 +87,9 @@ func TestClusterOverSSH(t *testing.T) {
 		harness.Kill(t, pids[slices.IndexFunc(pids, func(pid int) bool { return strings.Contains(clusterProc(pid, "cmdline"), "\x00beta\x00") })])
 		j.awaitFailure(p, 3, "host beta")
 		j.awaitTraining(p)
-		j.stop(p)
+		p.SignalAll(syscall.SIGUSR1) // ssh gets them too.
+		p.SignalAll(syscall.SIGTERM)
+		j.wantStopped(syscall.SIGTERM, p)
 		if n := strings.Count(p.Output(), "host beta"); n != 1 {
 			t.Errorf("the failure is shown %d times", n)
 		}

@@ -84,7 +84,7 @@ func TestClusterWorkerUnderTorchrun(t *testing.T) {
 	j := newClusterJob(t)
 	cmd := j.command(harness.NewHost(t), "worker")
 	cmd.Path = clusterPython(t)
-	cmd.Args = append(strings.Fields("-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1 --no-python "+harness.Launcher(t)), cmd.Args...)
+	cmd.Args = append(strings.Fields("-m torch.distributed.run --master-addr 127.0.0.1 --master-port 29500 --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1 --no-python "+harness.Launcher(t)), cmd.Args...)
 	p := harness.Start(t, cmd)
 	j.awaitTraining(p)
 	harness.Kill(t, j.PID(0))

@@ -23,6 +23,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -39,8 +40,11 @@ import (
 // KeeperCommand is the launcher's command that calls supervise.Keep.
 const KeeperCommand = "keeper"
 
-// ErrLeftOut ends a launcher whose job goes on without it.
-var ErrLeftOut = errors.New("the job goes on without this host")
+// These end a launcher, but not its job.
+var (
+	ErrLeftOut = errors.New("the job goes on without this host")
+	ErrNoPlace = errors.New("it has no place for this launcher")
+)
 
 // Job is what to run. It is the same on every host.
 type Job struct {
@@ -74,6 +78,8 @@ type Local struct {
 	GPUs []gpus.GPU // none for the CPU
 	// Identity must be equal on all hosts.
 	Identity map[string]string
+	// Warnings have been shown, and are to be stored in metrics.jsonl.
+	Warnings []string
 	Console  Console
 	// Signals is as from Signals.
 	Signals <-chan os.Signal
@@ -128,6 +134,7 @@ type host struct {
 
 	interrupted bool
 	said        map[string]bool
+	step        atomic.Int64 // of rank 0's last event
 
 	mu       sync.Mutex
 	locks    map[string]*outlock.Lock
@@ -144,7 +151,7 @@ func Run(ctx context.Context, job Job, local Local) error {
 	}
 	for {
 		r, err := h.meet()
-		if err != nil {
+		if r == nil {
 			return err
 		}
 		if err := h.run(r); err != nil {
@@ -184,8 +191,11 @@ func (h *host) open() (err error) {
 		}
 	}
 	h.health = gpus.Watch(h.GPUs)
+	h.me.Warnings = h.Warnings
 	for _, problem := range h.health.Problems() {
-		h.Console.Show(metrics.Warning{Text: h.me.Card.Name + ": " + problem})
+		warning := h.me.Card.Name + ": " + problem
+		h.me.Warnings = append(h.me.Warnings, warning)
+		h.Console.Show(metrics.Warning{Text: warning})
 	}
 	return h.listen()
 }

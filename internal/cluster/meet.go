@@ -38,9 +38,10 @@ func (h *host) stopped() error {
 	return nil
 }
 
-// meet returns the next roster, once it is in force.
+// meet returns the next roster, once it is in force, or none if the job has ended.
 func (h *host) meet() (*roster, error) {
-	h.me.Waiting, h.me.Newest = true, h.newest()
+	h.me.Waiting = true
+	h.survey()
 	if len(h.Program) > 0 {
 		var err error
 		if h.me.Port, err = freePort(h.ip); err != nil {
@@ -61,6 +62,12 @@ func (h *host) meet() (*roster, error) {
 			h.publish()
 			clear(h.said)
 			return r, nil
+		}
+		for _, p := range v {
+			// The job has ended while this host was cut off.
+			if s := p.state; s != nil && s.ended() != nil && h.me.Formed.has(s.Card.ID) && s.Formed.epoch() > h.me.Formed.epoch() {
+				return nil, s.ended().err()
+			}
 		}
 		if r := h.offered(v); r != nil {
 			h.accept(r)
@@ -143,7 +150,7 @@ func (h *host) standing(r *roster, present []*state) bool {
 func (h *host) refusal(v view) error {
 	for _, p := range v {
 		s := p.state
-		if s == nil {
+		if s == nil || s.ended() != nil { // The same command may have been run again.
 			continue
 		}
 		diff := h.me.Identity.Diff("this host", s.Identity, s.Card.Name)
@@ -153,7 +160,7 @@ func (h *host) refusal(v view) error {
 		case fresh && diff != "" && (p.gone == nil || s.Abort != nil):
 			return exit.Usagef("the launcher on %s (%s) is not running the same job as this one on %s:%s", s.Card.Name, p.addr, h.me.Card.Name, diff)
 		case !s.Waiting && p.gone == nil && h.full(s.Formed, v):
-			return exit.Usagef("the job is already running on all its %d hosts, and has no place for this launcher", h.Hosts)
+			return exit.Usagef("the job is already running on all its %d hosts, and %w", h.Hosts, ErrNoPlace)
 		}
 	}
 	return nil
@@ -216,7 +223,7 @@ func (h *host) draft(present []*state, v view, waited time.Duration) (_ *roster,
 	last, hosts := lastFormed(present), slices.Clone(present)
 	order(hosts, last)
 	hosts = hosts[:min(len(hosts), h.Hosts)]
-	r := &roster{ID: rand.Text(), After: last.epoch(), Port: hosts[0].Port}
+	r := &roster{ID: rand.Text(), After: last.epoch(), Port: hosts[0].Port, Folder: hosts[0].Folder}
 	var cards []card
 	var names []string
 	for _, s := range hosts {
@@ -241,16 +248,17 @@ func (h *host) draft(present []*state, v view, waited time.Duration) (_ *roster,
 	if first > rendezvous.MaxWorld {
 		return nil, "", exit.Usagef("the hosts come to %d ranks, and the limit is %d", first, rendezvous.MaxWorld)
 	}
+	// Training from further back than it must would lose work without a word.
 	if len(hosts) < h.Hosts {
+		saves := len(h.Program) == 0 || r.Record.Started
+		if h.MinNP > 0 && saves && last != nil && !r.has(last.Seats[0].Card.ID) && !hosts[0].reads(last, r.Record.Saved) {
+			return nil, "; the hosts that are left cannot read the checkpoints, which are on " + last.Seats[0].Name, nil
+		}
 		if ok, obstacle := h.mayShrink(r, hosts, v, waited); !ok {
 			return nil, obstacle, nil
 		}
 	}
-	// Training from further back than it must would lose work without a word.
-	if lost := hosts[0].Newest < r.Record.Saved; lost && (len(h.Program) == 0 || len(hosts) < h.Hosts && !r.has(last.Seats[0].Card.ID)) {
-		if len(hosts) < h.Hosts {
-			return nil, fmt.Sprintf("; the hosts that are left cannot read the checkpoint of step %d", r.Record.Saved), nil
-		}
+	if len(h.Program) == 0 && hosts[0].Newest < r.Record.Saved {
 		return nil, "", exit.Fatalf("the checkpoint of step %d is no longer in out on any host; put it back, or run the command again to go on from what is there", r.Record.Saved)
 	}
 	return r, "", nil

@@ -48,28 +48,27 @@ func (h *host) tag() string {
 	return fmt.Sprintf("%x", mac.Sum(nil))
 }
 
-// newest is the step of the newest checkpoint that this host can see, or 0.
-func (h *host) newest() int64 {
+// survey notes what this host can see of the checkpoints.
+func (h *host) survey() {
 	h.mu.Lock()
-	dir := h.savesIn
+	dir, lock := h.savesIn, h.locks[h.savesIn]
 	h.mu.Unlock()
-	if dir == "" {
-		return 0
+	if lock != nil {
+		h.me.Folder, h.me.Newest = lock.ID, int64(checkpoint.Latest(dir))
 	}
-	return int64(checkpoint.Latest(dir))
 }
 
 // store appends to metrics.jsonl. That is rank 0's task while there is one.
-func (h *host) store(failure metrics.Failure) {
+func (h *host) store(event metrics.Event) {
 	dir, _ := h.adopt("") // It only reads.
 	if dir == "" {
 		return
 	}
 	file, err := metrics.Append(dir)
 	if err == nil {
-		err = errors.Join(file.Emit(failure), file.Close())
+		err = errors.Join(file.Emit(event), file.Close())
 	}
 	if err != nil {
-		h.Console.Show(metrics.Warning{Text: "the failure could not be recorded: " + err.Error()})
+		h.Console.Show(metrics.Warning{Text: fmt.Sprintf("a %s event could not be stored: %v", event.Kind(), err)})
 	}
 }

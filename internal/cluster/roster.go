@@ -19,7 +19,8 @@ type roster struct {
 	After uint64 `json:"after,omitempty"`
 	// Retired lists the hosts that have left and count as being on its side.
 	Retired []string `json:"retired,omitempty"`
-	Seats   []seat   `json:"seats"` // in the order of their ranks
+	Seats   []seat   `json:"seats"`            // in the order of their ranks
+	Folder  string   `json:"folder,omitempty"` // of rank 0's host
 	Port    int      `json:"port,omitempty"`
 	Record  record   `json:"record"`
 }
@@ -122,7 +123,7 @@ func order(hosts []*state, last *roster) {
 	})
 	best := 0
 	for i, s := range hosts {
-		if s.Newest > hosts[best].Newest {
+		if s.Newest > hosts[best].Newest || s.Newest == hosts[best].Newest && last != nil && s.reads(last, 0) && !hosts[best].reads(last, 0) {
 			best = i
 		}
 	}

@@ -19,21 +19,30 @@ import (
 	"github.com/drover-ml/drover/internal/units"
 )
 
-// dyingTimeout bounds the wait for the exit status of a rank that is seen to be dying.
-const dyingTimeout = 2 * time.Second
+const (
+	// dyingTimeout bounds the wait for the exit status of a rank that is seen to be dying.
+	dyingTimeout = 2 * time.Second
+	// joinWindow is how long a user's program has to join a group, and so show that
+	// it writes its own start event. One that is slower gets two.
+	joinWindow = time.Minute
+)
 
 // run runs this host's ranks under r, and publishes its report. The ranks are gone
 // when it returns.
 func (h *host) run(r *roster) (err error) {
+	warnings := h.firstWarnings(r)
 	if len(r.Seats) < h.Hosts {
-		h.Console.Show(metrics.Warning{Text: fmt.Sprintf("going on with %d of %d hosts and %s", len(r.Seats), h.Hosts, units.Plural(r.world(), "rank"))})
+		warning := fmt.Sprintf("going on with %d of %d hosts and %s", len(r.Seats), h.Hosts, units.Plural(r.world(), "rank"))
+		warnings = append(warnings, warning)
+		h.Console.Show(metrics.Warning{Text: warning})
 	}
 	h.mu.Lock()
 	h.progress = progress{}
 	h.mu.Unlock()
-	if h.crew, err = supervise.Start(h.crewConfig(r)); err != nil {
+	if h.crew, err = supervise.Start(h.crewConfig(r, warnings)); err != nil {
 		return err
 	}
+	h.listRanks(r)
 	report, err := h.watch(r)
 	if err != nil {
 		h.crew.Signal(syscall.SIGKILL)
@@ -44,16 +53,79 @@ func (h *host) run(r *roster) (err error) {
 	// and no other host may start anew while they could still write.
 	err = errors.Join(err, h.crew.Halt())
 	if h.crew = nil; err == nil {
-		h.me.Run.Report, h.me.Run.Progress, h.me.Newest = report, h.readProgress(), h.newest()
+		report.Step = h.step.Swap(0)
+		h.me.Run.Report, h.me.Run.Progress = report, h.readProgress()
+		h.survey()
 		h.publish()
 	}
 	return err
 }
 
+// firstWarnings returns what the hosts found when they started, in the first epoch.
+func (h *host) firstWarnings(r *roster) (warnings []string) {
+	if r.Record.Epoch > 0 {
+		return nil
+	}
+	for _, s := range h.states(r, h.board.view()) {
+		if s != nil {
+			warnings = append(warnings, slices.DeleteFunc(slices.Clone(s.Warnings), func(w string) bool { return slices.Contains(warnings, w) })...)
+		}
+	}
+	return warnings
+}
+
+// states returns the state of each seat's host, or nil where it is not known.
+func (h *host) states(r *roster, v view) []*state {
+	states := make([]*state, len(r.Seats))
+	for i, seat := range r.Seats {
+		if states[i] = v.of(seat.Card).state; seat.Card.ID == h.me.Card.ID {
+			states[i] = &h.me
+		}
+	}
+	return states
+}
+
+// listRanks publishes where the ranks of a user's program run.
+func (h *host) listRanks(r *roster) {
+	if len(h.Program) == 0 {
+		return
+	}
+	mine, _ := r.seat(h.me.Card.ID)
+	var ranks []metrics.Rank
+	for i, pid := range h.crew.PIDs() {
+		ranks = append(ranks, metrics.Rank{Rank: mine.First + i, Host: mine.Name, PID: pid})
+	}
+	h.me.Run.Ranks = &ranks
+	h.publish()
+}
+
+// storeStart writes the start event of a program that joins no group, and so writes
+// none itself. It reports whether that is settled.
+func (h *host) storeStart(r *roster, v view, at time.Time) bool {
+	if r.Seats[0].Card.ID != h.me.Card.ID || h.crew.Joined() || len(h.Program) == 0 {
+		return true
+	}
+	start := metrics.Start{World: r.world(), Device: "cpu", Epoch: r.Epoch, Time: metrics.Seconds(at)}
+	if len(h.GPUs) > 0 {
+		start.Device = "cuda"
+	}
+	for _, s := range h.states(r, v) {
+		if !s.under(r) || s.Run.Ranks == nil {
+			return false
+		}
+		start.Ranks = append(start.Ranks, *s.Run.Ranks...)
+	}
+	h.store(start)
+	return true
+}
+
 func (h *host) watch(r *roster) (*report, error) {
-	for troubleSince := time.Duration(-1); ; {
+	beganAt, announced := time.Now(), false
+	defer func() { announced = announced || h.storeStart(r, h.board.view(), beganAt) }()
+	for began, troubleSince := h.clock.Now(), time.Duration(-1); ; {
 		v, now := h.board.view(), h.clock.Now()
 		h.relay(r, v)
+		announced = announced || now-began > joinWindow && h.storeStart(r, v, beganAt)
 		settled := troubleSince >= 0 && (h.crew.Settled() || now-troubleSince > dyingTimeout)
 		condition, ranks := h.crew.Check()
 		switch {
@@ -150,6 +222,8 @@ func (h *host) event(rank int, event metrics.Event) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch e := event.(type) {
+	case metrics.Step:
+		h.step.Store(e.Step)
 	case metrics.Start:
 		h.progress.Started, h.progress.Saved = true, e.ResumedFrom
 		h.wake()
@@ -160,7 +234,7 @@ func (h *host) event(rank int, event metrics.Event) {
 	}
 }
 
-func (h *host) crewConfig(r *roster) supervise.Config {
+func (h *host) crewConfig(r *roster, warnings []string) supervise.Config {
 	config := supervise.Config{
 		Path: h.path, Args: h.Program, Keeper: h.keeper, Timeouts: h.Timeouts, Logs: &h.logs,
 		FirstTry: r.Record.Epoch == 0, Adopt: h.adopt, Event: h.event, Wake: h.wake,
@@ -183,6 +257,9 @@ func (h *host) crewConfig(r *roster) supervise.Config {
 		welcome := control.Welcome{
 			World: r.world(), LocalRank: i, Epoch: r.Epoch, Label: r.ID, Secret: h.Secret,
 			Host: mine.Name, IP: h.ip, GPU: gpuOf[i].UUID, ShareGPUs: h.ShareGPUs, Timeouts: h.Timeouts,
+		}
+		if rank == 0 {
+			welcome.Warnings = warnings
 		}
 		if h.ResumeFrom > 0 && !r.Record.Started {
 			welcome.ResumeFrom = &h.ResumeFrom

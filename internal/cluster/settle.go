@@ -20,6 +20,9 @@ const (
 	// answerTimeout is how long a host has to acknowledge that the group has failed.
 	// One that misses it is blamed, and nothing more: the next meeting awaits it.
 	answerTimeout = 4 * time.Second
+	// stallAnswerTimeout takes its place after a stall with no local cause, since the
+	// watchdog has then waited already.
+	stallAnswerTimeout = 1500 * time.Millisecond
 	// maxStrikes is how many failures on end get a host left out, where -min-np allows.
 	maxStrikes = 3
 )
@@ -71,6 +74,10 @@ var errNoAnswer = errors.New("it does not answer")
 // gather returns each seat's account, and whether there is no more to wait for.
 func (h *host) gather(r *roster, v view, askedFor, troubleFor time.Duration) (accounts []account, complete bool) {
 	complete = true
+	timeout := stallAnswerTimeout
+	if slices.ContainsFunc(h.me.Run.Report.Ranks, func(s blame.Status) bool { return s.End != nil || s.Frozen != "" || s.Idle < h.Timeouts.Silence() }) {
+		timeout = answerTimeout
+	}
 	for _, seat := range r.Seats {
 		p := v.of(seat.Card)
 		if seat.Card.ID == h.me.Card.ID {
@@ -82,7 +89,7 @@ func (h *host) gather(r *roster, v view, askedFor, troubleFor time.Duration) (ac
 		}
 		// One that has acknowledged the trouble may be long in killing its ranks.
 		busy := a.state != nil && (a.state.Run.Trouble || a.state.Run.Report != nil)
-		if a.away == nil && (!busy && troubleFor > answerTimeout || min(p.silent, askedFor) > max(h.Timeouts.Silence(), absence)) {
+		if a.away == nil && (!busy && troubleFor > timeout || min(p.silent, askedFor) > max(h.Timeouts.Silence(), absence)) {
 			a.away = errNoAnswer
 		}
 		complete = complete && (a.away != nil || a.state != nil && a.state.Run.Report != nil)
@@ -92,7 +99,7 @@ func (h *host) gather(r *roster, v view, askedFor, troubleFor time.Duration) (ac
 }
 
 // statuses returns every rank's. Those of a host that gave no report are lost.
-func statuses(accounts []account, stop syscall.Signal) (ranks []blame.Status) {
+func statuses(accounts []account) (ranks []blame.Status) {
 	for _, a := range accounts {
 		if a.state != nil && a.state.Run.Report != nil {
 			ranks = append(ranks, a.state.Run.Report.Ranks...)
@@ -107,12 +114,6 @@ func statuses(accounts []account, stop syscall.Signal) (ranks []blame.Status) {
 		end := blame.NewEnd(blame.Lost, a.First, fmt.Sprintf("host %s (%s) %s", a.Name, rendezvous.RankList(a.ranks()), what))
 		for _, rank := range a.ranks() {
 			ranks = append(ranks, blame.Status{Rank: rank, End: end})
-		}
-	}
-	for i, s := range ranks {
-		// A signal to every process may find a rank that has no handler yet.
-		if s.End != nil && stop != 0 && s.End.Signal == stop {
-			ranks[i].End = blame.EndOf(s.Rank, exit.Signal(stop))
 		}
 	}
 	return ranks
@@ -156,7 +157,7 @@ func decide(job Job, r *roster, accounts []account, stop syscall.Signal) *verdic
 			v.Record.Started, v.Record.Saved = true, p.Saved
 		}
 	}
-	ranks := statuses(accounts, stop)
+	ranks := statuses(accounts)
 	anyRank := func(match func(blame.Status) bool) bool { return slices.ContainsFunc(ranks, match) }
 	stopped := slices.IndexFunc(ranks, func(s blame.Status) bool { return s.Is(blame.Stopped) })
 	clean := !anyRank(func(s blame.Status) bool { return !s.Is(blame.Finished, blame.Stopped) })
@@ -192,6 +193,7 @@ func (v *verdict) blame(job Job, r *roster, accounts []account, cause blame.Verd
 	v.Failure.Host = seat.Name
 	for _, a := range accounts {
 		if a.state != nil && a.state.Run.Report != nil {
+			v.Failure.Step = max(v.Failure.Step, a.state.Run.Report.Step)
 			for _, problem := range a.state.Run.Report.Health {
 				v.Failure.Health = append(v.Failure.Health, a.Name+": "+problem)
 			}
@@ -233,7 +235,7 @@ func (v *verdict) blame(job Job, r *roster, accounts []account, cause blame.Verd
 
 // dispensable reports whether the job could go on without the host at seat.
 func dispensable(job Job, r *roster, accounts []account, seat seat, saved int64) bool {
-	readable := seat.First > 0 || slices.ContainsFunc(accounts[1:], func(a account) bool { return a.state != nil && a.state.Newest >= saved })
+	readable := seat.First > 0 || slices.ContainsFunc(accounts[1:], func(a account) bool { return a.state != nil && a.state.reads(r, saved) })
 	return job.MinNP > 0 && r.world()-seat.Ranks >= job.MinNP && readable
 }
 

@@ -19,6 +19,9 @@ type state struct {
 	Card     card                `json:"card"`
 	Identity rendezvous.Identity `json:"identity"`
 
+	// Warnings are what it found when it started, for the run's record.
+	Warnings []string `json:"warnings,omitempty"`
+
 	Waiting bool           `json:"waiting,omitempty"` // for a roster
 	Left    bool           `json:"left,omitempty"`
 	Retired bool           `json:"retired,omitempty"` // it has left, and lends its vote to the rest
@@ -26,8 +29,9 @@ type state struct {
 	// Abort ends a first meeting for all who have come to it.
 	Abort *ending `json:"abort,omitempty"`
 
-	Newest int64 `json:"newest,omitempty"` // the checkpoint that it can read
-	Port   int   `json:"port,omitempty"`   // a free one, for MASTER_PORT
+	Folder string `json:"folder,omitempty"` // equal on hosts that share out
+	Newest int64  `json:"newest,omitempty"` // the checkpoint that it can read
+	Port   int    `json:"port,omitempty"`   // a free one, for MASTER_PORT
 
 	// Accepted is the roster of the highest epoch that it has accepted, and Formed the
 	// last that it has seen come into force. Those that it has accepted since may have
@@ -57,8 +61,9 @@ type card struct {
 }
 
 type runState struct {
-	Seed     *control.Seed `json:"seed,omitempty"`
-	Progress progress      `json:"progress"`
+	Ranks    *[]metrics.Rank `json:"ranks,omitempty"` // of a user's program
+	Seed     *control.Seed   `json:"seed,omitempty"`
+	Progress progress        `json:"progress"`
 	// Regroup asks all ranks to stop with a checkpoint, so that a host can come back.
 	Regroup bool `json:"regroup,omitempty"`
 	// Trouble says that the group has failed, before the ranks have been killed and
@@ -89,6 +94,7 @@ type record struct {
 
 // report is how the ranks of one host ended.
 type report struct {
+	Step   int64          `json:"step,omitempty"` // of rank 0's last event
 	Ranks  []blame.Status `json:"ranks"`
 	Health []string       `json:"health,omitempty"`
 }
@@ -115,6 +121,21 @@ func (s *state) promised() uint64 { return s.Accepted.epoch() }
 // under reports whether the host's Run is about r.
 func (s *state) under(r *roster) bool { return s != nil && s.Formed.is(r) }
 
+// ended returns how the job has ended, if the host knows that it has.
+func (s *state) ended() *ending {
+	if s.Run.Verdict == nil {
+		return nil
+	}
+	return s.Run.Verdict.Ending
+}
+
+// reads reports whether the host sees the checkpoints that r has written, the last
+// known of which is saved. A later one may have been finished as r failed, so to
+// see that one is not enough.
+func (s *state) reads(r *roster, saved int64) bool {
+	return s.Newest >= saved && (s.Folder == r.Folder || r.Folder == "")
+}
+
 // asking reports whether the host waits to hear from others.
 func (s *state) asking() bool { return !s.Left && (s.Waiting || s.Run.Report != nil) }
 
@@ -127,15 +148,15 @@ type peer struct {
 	failed error         // of the last try to reach it
 }
 
-// A view is the peers at one moment.
+// A view is the peers at one moment, in the order of their addresses.
 type view []peer
 
 // of returns what is known of the launcher that has the card. One whose address has
 // passed to another is gone.
 func (v view) of(c card) peer {
-	i := slices.IndexFunc(v, func(p peer) bool { return p.addr == c.Addr })
+	i, found := slices.BinarySearchFunc(v, c.Addr, func(p peer, addr netip.AddrPort) int { return p.addr.Compare(addr) })
 	switch {
-	case i < 0:
+	case !found:
 		return peer{addr: c.Addr}
 	case v[i].state != nil && v[i].state.Card.ID != c.ID:
 		return peer{addr: c.Addr, gone: rendezvous.ErrGone}

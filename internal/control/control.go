@@ -76,6 +76,8 @@ type Welcome struct {
 	Out        string         `json:"out,omitempty"` // where events go
 	ResumeFrom *int64         `json:"resume_from,omitempty"`
 	Timeouts   blame.Timeouts `json:"timeouts"`
+	// Warnings have been shown by the launchers, and are for rank 0 to store.
+	Warnings []string `json:"warnings,omitempty"`
 }
 
 // Seed is where rank 0 awaits the others for one round.

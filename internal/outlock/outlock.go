@@ -5,6 +5,7 @@
 package outlock
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +20,7 @@ import (
 )
 
 const (
-	// FileName is the lock's file. It holds the job's tag and a line about its holder.
+	// FileName is the lock's file. Its lines are the job's tag, the ID, and who took it.
 	FileName = ".lock"
 
 	// The door's byte is held while a process reads or writes the file, and the
@@ -35,6 +36,9 @@ const (
 // A Lock is a hold on a folder.
 type Lock struct {
 	file *os.File
+	// ID is equal for two holders only if they see the same folder. It lasts as long
+	// as one job keeps coming back to it.
+	ID string
 	// Warning is set if the file system has no locks, so that nothing is held.
 	Warning string
 }
@@ -69,8 +73,10 @@ func (l *Lock) enter(dir, tag string) error {
 	if err != nil {
 		return err
 	}
-	theirs, holder, _ := strings.Cut(string(text), "\n")
-	if tag == "" || tag != theirs {
+	theirs, rest, _ := strings.Cut(string(text), "\n")
+	id, holder, _ := strings.Cut(rest, "\n")
+	if l.ID = id; tag == "" || tag != theirs {
+		l.ID = rand.Text()
 		err := l.await(roomByte, roomTimeout)
 		if taken(err) {
 			return exit.Usagef("%s is in use by a running job (%s); stop that job, or choose another out", dir, strings.TrimSpace(holder))
@@ -82,7 +88,7 @@ func (l *Lock) enter(dir, tag string) error {
 		}
 	}
 	host, _ := os.Hostname() // It is only for the message above.
-	if _, err := l.file.WriteAt(fmt.Appendf(nil, "%s\n%-80s\n", tag, fmt.Sprintf("pid %d on %s", os.Getpid(), host)), 0); err != nil {
+	if _, err := l.file.WriteAt(fmt.Appendf(nil, "%s\n%s\n%-80s\n", tag, l.ID, fmt.Sprintf("pid %d on %s", os.Getpid(), host)), 0); err != nil {
 		return exit.Fatal(err)
 	}
 	return l.set(roomByte, unix.F_RDLCK)

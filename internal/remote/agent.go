@@ -68,7 +68,7 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer, prepare Prepare) er
 	}()
 
 	err = a.run(ctx, *first.Start, prepare, signals, peers)
-	r := &result{Code: exit.Code(err), LeftOut: errors.Is(err, cluster.ErrLeftOut)}
+	r := &result{Code: exit.Code(err), LeftOut: errors.Is(err, cluster.ErrLeftOut), NoPlace: errors.Is(err, cluster.ErrNoPlace)}
 	if err != nil {
 		r.Text = err.Error()
 	}

@@ -23,6 +23,9 @@ import (
 const (
 	// maxNoiseBytes bounds what a login script may print before the banner.
 	maxNoiseBytes = 1 << 20
+	// deaf runs ssh so that it survives a signal to every process of the job. The
+	// connection has yet to carry the request, and the news of the checkpoint.
+	deaf = `trap '' HUP INT TERM USR1; exec "$@"`
 	// maxComplaintBytes is how much of ssh's standard error is kept.
 	maxComplaintBytes = 1024
 )
@@ -55,8 +58,12 @@ type connection struct {
 func connect(config Config, host Host) (*connection, error) {
 	c := &connection{cmd: exec.Command(supervise.Self(), AgentCommand), orders: make(chan order, 2*MaxHosts)}
 	if !isLocal(host.Name) {
+		ssh, err := exec.LookPath(config.SSH[0])
+		if err != nil {
+			return nil, exit.Usagef("%w; install ssh, name another with -ssh, or start a launcher on each host with -nnodes and -join", err)
+		}
 		quoted := "'" + strings.ReplaceAll(config.Launcher, "'", `'\''`) + "'"
-		c.cmd = exec.Command(config.SSH[0], slices.Concat(config.SSH[1:], sshOptions, []string{host.Name, "exec " + quoted + " " + AgentCommand})...)
+		c.cmd = exec.Command("/bin/sh", slices.Concat([]string{"-c", deaf, "sh", ssh}, config.SSH[1:], sshOptions, []string{host.Name, "exec " + quoted + " " + AgentCommand})...)
 	}
 	c.cmd.Stderr, c.cmd.WaitDelay = &c.stderr, time.Second
 	var err error
@@ -69,7 +76,7 @@ func connect(config Config, host Host) (*connection, error) {
 	}
 	c.stdout = bufio.NewReader(stdout)
 	if err := supervise.StartChild(c.cmd, nil); err != nil {
-		return nil, exit.Usagef("run ssh: %w; install it, name another with -ssh, or start a launcher on each host with -nnodes and -join", err)
+		return nil, fmt.Errorf("connect to %s: %w", host.Name, err)
 	}
 	return c, nil
 }

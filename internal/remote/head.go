@@ -133,6 +133,9 @@ func (h *head) anyPost(match func(*post) bool) bool { return slices.ContainsFunc
 func (h *head) tend() {
 	now := h.clock.Now()
 	alive := h.outcome == nil || h.anyPost(func(p *post) bool { return p.addr.IsValid() })
+	if !alive && h.anyPost(func(p *post) bool { return p.finished }) {
+		h.end(h.outcome)
+	}
 	for _, p := range h.posts {
 		switch {
 		case p.conn == nil && !p.finished && !h.decided && h.stop == 0 && alive && now >= p.retryAt:
@@ -276,7 +279,7 @@ func (h *head) conclude(p *post, r result, listened bool) {
 		h.decided, h.outcome, h.overAt = true, err, h.clock.Now()
 	case !p.came:
 		h.end(fmt.Errorf("%s: %w", p.Name, err))
-	case !listened: // A host that has just come back may lack its disks, or still hold its lock.
+	case !listened, r.NoPlace: // A host that has just come back may lack its disks, or its last agent may still run.
 		h.postpone(p, fmt.Errorf("%s: %w", p.Name, err))
 	default:
 		if p.finished = true; !r.LeftOut {

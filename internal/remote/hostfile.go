@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// MaxHosts limits the hosts of a job.
-	MaxHosts = 2048
+	// MaxHosts limits the hosts of a job. Each tells its state to all the others.
+	MaxHosts = 512
 	// maxHostFileBytes limits a host file. Schedulers write a line for each rank.
 	maxHostFileBytes = 4 << 20
 )

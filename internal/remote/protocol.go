@@ -56,4 +56,5 @@ type result struct {
 	Code    int    `json:"code"`
 	Text    string `json:"text,omitempty"`
 	LeftOut bool   `json:"left_out,omitempty"`
+	NoPlace bool   `json:"no_place,omitempty"`
 }

@@ -76,6 +76,9 @@ func (t *transport) admit() {
 				_ = conn.Close()
 			}
 		case <-t.closed:
+			for c := t.oldest(); c != nil; c = t.oldest() {
+				_ = c.Close()
+			}
 			return
 		}
 	}
@@ -91,14 +94,22 @@ func (t *transport) gate(conn net.Conn) net.Conn {
 			t.mu.Unlock()
 			return c
 		}
-		oldest := t.unproven.Front().Value.(*gatedConn)
 		t.mu.Unlock()
-		if time.Since(oldest.since) > unprovenGrace {
+		if oldest := t.oldest(); oldest != nil && time.Since(oldest.since) > unprovenGrace {
 			_ = oldest.Close()
 		} else {
 			time.Sleep(time.Millisecond)
 		}
 	}
+}
+
+func (t *transport) oldest() *gatedConn {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if front := t.unproven.Front(); front != nil {
+		return front.Value.(*gatedConn)
+	}
+	return nil
 }
 
 type gatedConn struct {
@@ -123,6 +134,11 @@ func (c *gatedConn) Read(p []byte) (int, error) {
 	c.release()
 	return n, nil
 }
+
+// SetDeadline does nothing. A job may be stopped for an hour in the middle of a
+// message, which its sender counts as delivered. Strangers are bounded by the gate,
+// and TCP's keep-alive ends the connections of hosts that have gone.
+func (c *gatedConn) SetDeadline(time.Time) error { return nil }
 
 func (c *gatedConn) Close() error {
 	c.release()

@@ -59,6 +59,12 @@ func (l *launcher) meet(ctx context.Context) (*rendezvous.Group, error) {
 	go l.listen(w.Round)
 	go l.pulse()
 
+	for _, text := range w.Warnings {
+		if err := l.store(metrics.Warning{Text: text}); err != nil {
+			return nil, err
+		}
+	}
+
 	gpu := w.GPU
 	switch {
 	case l.options.GPU != "":

@@ -17,6 +17,8 @@ import (
 	"github.com/drover-ml/drover/internal/version"
 )
 
+const versionKey = "version of Drover"
+
 // member describes this process for the roster.
 func (s *Session) member(host, place, gpu string) rendezvous.Member {
 	return rendezvous.Member{
@@ -26,7 +28,7 @@ func (s *Session) member(host, place, gpu string) rendezvous.Member {
 }
 
 func (s *Session) identity() rendezvous.Identity {
-	identity := rendezvous.Identity{"version of Drover": version.String()}
+	identity := rendezvous.Identity{versionKey: version.String()}
 	maps.Copy(identity, s.options.Identity)
 	return identity
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/drover-ml/drover/internal/outlock"
 	"github.com/drover-ml/drover/internal/ranklog"
 	"github.com/drover-ml/drover/internal/rendezvous"
+	"github.com/drover-ml/drover/internal/version"
 )
 
 // peers is the overseer of a rank that no launcher of ours has started.
@@ -68,6 +69,9 @@ func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
 		Me:    p.member(hostname(), machine()+network+hostname(), uuid),
 		World: p.placement.world, Identity: p.identity(), Timeout: p.settings.timeouts.Join,
 		Receive: p.inquest.receive, Lost: p.inquest.lost,
+	}
+	if p.options.OwnProcess && p.placement.localWorld != p.placement.world {
+		meeting.Identity[versionKey] = version.Exact() // It reads the binary, which one host need not.
 	}
 	group, err := p.gather(ctx, meeting)
 	if err != nil {

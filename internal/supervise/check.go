@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/drover-ml/drover/internal/blame"
+	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/rendezvous"
 )
@@ -15,9 +16,17 @@ const (
 	// settleTime is how long a victim's report waits for its cause to show itself,
 	// and how long a dying rank has to yield its exit status.
 	settleTime = 2 * time.Second
+	// exitTime is that wait for a rank that has exited as a victim. The culprit is
+	// then a program too, whose interpreter may take its time to exit.
+	exitTime = 10 * time.Second
+	// signalTime is how long a rank's death by one of stopSignals waits for the
+	// launcher to get it too. A signal to every process may reach the rank first.
+	signalTime = 500 * time.Millisecond
 	// aloneTime is how long ranks run on after another has exited before that is told.
 	aloneTime = 30 * time.Second
 )
+
+var stopSignals = []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP}
 
 // Condition sums up a Crew.
 type Condition int
@@ -45,17 +54,18 @@ func (c *Crew) Check() (Condition, []blame.Status) {
 	defer c.mu.Unlock()
 	now, timeouts := c.clock.Now(), c.config.Timeouts
 	statuses := make([]blame.Status, len(c.ranks))
-	var troubled, suspect bool
-	var ended, watched, stalled int
+	var troubled bool
+	var ended, victims, watched, stalled int
 	for i, p := range c.ranks {
 		c.tend(p, now)
 		statuses[i] = c.status(p, now)
 		switch s := statuses[i]; {
+		case s.Is(blame.Killed) && slices.Contains(stopSignals, s.End.Signal) && now-p.since < signalTime:
 		case s.Is(blame.Failed, blame.Killed):
 			troubled = true
 		case s.Is(blame.Victim):
-			suspect = true
-			troubled = troubled || now-p.since > settleTime || s.End.Code != 0
+			victims++
+			troubled = troubled || s.End.Code != 0 || now-p.since > exitTime || now-p.since > settleTime && p.joins > 0
 		case s.End != nil:
 			ended++
 		case p.link != nil:
@@ -70,9 +80,9 @@ func (c *Crew) Check() (Condition, []blame.Status) {
 	switch {
 	case ended == len(c.ranks):
 		return Over, statuses
-	case troubled, watched > 0 && stalled == watched, suspect && ended > 0:
+	case troubled, victims == c.ranks[0].Welcome.World, watched > 0 && stalled == watched, victims > 0 && ended > 0:
 		return Troubled, statuses
-	case suspect:
+	case victims > 0:
 		return Suspect, statuses
 	}
 	events = slices.Concat(c.lag(now, statuses), c.stragglers(now, statuses))
@@ -82,6 +92,8 @@ func (c *Crew) Check() (Condition, []blame.Status) {
 // tend applies the deadlines that concern one process alone.
 func (c *Crew) tend(p *process, now time.Duration) {
 	switch {
+	case p.end != nil && c.stop != 0 && p.end.Signal == c.stop:
+		p.end = blame.EndOf(p.Rank.Rank, exit.Signal(c.stop))
 	case p.exited:
 	case p.signalled && now-c.stoppedAt > stopGrace, c.own() && p.left && now-p.since > c.config.Timeouts.Silence():
 		p.signal(syscall.SIGKILL)

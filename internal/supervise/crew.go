@@ -10,6 +10,7 @@ package supervise
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -107,6 +108,23 @@ func Start(config Config) (*Crew, error) {
 		return nil, err
 	}
 	return c, nil
+}
+
+// PIDs returns the ranks' process ids.
+func (c *Crew) PIDs() (pids []int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, p := range c.ranks {
+		pids = append(pids, p.pid)
+	}
+	return pids
+}
+
+// Joined reports whether any rank has set out to join a group.
+func (c *Crew) Joined() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.ranks, func(p *process) bool { return p.joins > 0 })
 }
 
 // Seed returns where rank 0 awaits the others, if that is known.

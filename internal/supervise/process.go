@@ -177,11 +177,9 @@ func (c *Crew) classify(p *process, state *os.ProcessState, lastWords string) *b
 	}
 	if status.Signaled() {
 		cause := "killed by " + unix.SignalName(status.Signal())
-		switch status.Signal() {
-		case syscall.SIGKILL:
+		if status.Signal() == syscall.SIGKILL {
 			cause += " (if nobody sent it, see dmesg for the out-of-memory killer)"
-		case syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP:
-		default:
+		} else if !slices.Contains(stopSignals, status.Signal()) {
 			cause += lastWords
 		}
 		end := blame.NewEnd(blame.Killed, rank, cause)

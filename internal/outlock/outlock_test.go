@@ -1,0 +1,45 @@
+package outlock
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/drover-ml/drover/internal/exit"
+)
+
+func take(t *testing.T, dir, tag string) *Lock {
+	t.Helper()
+	lock, err := Take(dir, tag)
+	if err != nil || lock.Warning != "" {
+		t.Fatalf("Take(%q) = %+v, %v", tag, lock, err)
+	}
+	t.Cleanup(lock.Release)
+	return lock
+}
+
+func wantRefusal(t *testing.T, dir, tag string) {
+	t.Helper()
+	if _, err := Take(dir, tag); exit.Code(err) != exit.BadUsage || !strings.Contains(err.Error(), "in use by a running job (pid ") {
+		t.Fatalf("Take(%q) gives %v", tag, err)
+	}
+}
+
+func TestOneJobSharesAFolderUntilItsLastHolderLeaves(t *testing.T) {
+	dir := t.TempDir()
+	first, second := take(t, dir, "job"), take(t, dir, "job")
+	if elsewhere := take(t, t.TempDir(), "job"); first.ID != second.ID || first.ID == elsewhere.ID {
+		t.Errorf("the IDs are %q and %q in one folder, and %q in another", first.ID, second.ID, elsewhere.ID)
+	}
+	first.Release()
+	wantRefusal(t, dir, "other")
+	take(t, dir, "job").Release() // A refusal has changed nothing.
+	second.Release()
+	take(t, dir, "other")
+	wantRefusal(t, dir, "job")
+}
+
+func TestAnEmptyTagSharesWithNobody(t *testing.T) {
+	dir := t.TempDir()
+	take(t, dir, "")
+	wantRefusal(t, dir, "")
+}

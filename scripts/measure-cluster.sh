@@ -1,0 +1,16 @@
+#!/bin/sh
+# Takes the figures of docs/recovery.md and docs/clusters.md. It needs an idle machine,
+# and for "meeting" the right to make network namespaces.
+#
+#   scripts/measure-cluster.sh [recovery] [meeting] [chaos]    (default: all three)
+set -eu
+cd "$(dirname "$0")/.."
+[ $# -gt 0 ] || set -- recovery meeting chaos
+for figure; do
+	case $figure in
+	recovery) go test ./test -count 1 -v -run '^TestClusterMeasureRecovery$' -measure ;;
+	meeting) go test ./test -count 1 -v -timeout 1h -run '^TestClusterMeasureMeeting$' -measure ;;
+	chaos) go test ./test -count 1 -v -timeout 1h -run '^TestClusterChaos$' -chaos.kills 200 ;;
+	*) echo "usage: $0 [recovery] [meeting] [chaos]" >&2; exit 2 ;;
+	esac
+done
