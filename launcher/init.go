@@ -35,7 +35,7 @@ func runInit(_ context.Context, flags *flag.FlagSet, args []string) error {
 		path = words[0]
 	}
 	if path == "-" {
-		_, err := fmt.Print(job.Template)
+		_, err := fmt.Print(job.Template())
 		return err
 	}
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
@@ -44,7 +44,7 @@ func runInit(_ context.Context, flags *flag.FlagSet, args []string) error {
 	} else if err != nil {
 		return exit.Usage(err)
 	}
-	_, err = f.WriteString(job.Template)
+	_, err = f.WriteString(job.Template())
 	if err = errors.Join(err, f.Close()); err != nil {
 		return errors.Join(err, os.Remove(path))
 	}

@@ -19,8 +19,8 @@ func TestInitWritesTheTemplateAndReplacesNothing(t *testing.T) {
 		code       int
 		file, text string
 	}{
-		{nil, 0, "train.yaml", job.Template},
-		{[]string{"other.yaml"}, 0, "other.yaml", job.Template},
+		{nil, 0, "train.yaml", job.Template()},
+		{[]string{"other.yaml"}, 0, "other.yaml", job.Template()},
 		{[]string{"mine.yaml"}, 2, "mine.yaml", "steps: 5"},
 		{[]string{"a.yaml", "b.yaml"}, 2, "a.yaml", ""},
 	} {

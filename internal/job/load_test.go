@@ -366,7 +366,7 @@ func TestShippedConfigsAreValid(t *testing.T) {
 	}
 	commentedKey := regexp.MustCompile(`(?m)^( *)# ([a-z_]+: )`)
 	// The template says that the keys it comments out show their defaults.
-	if changes := Diff(load(t, Template), load(t, commentedKey.ReplaceAllString(Template, "$1$2"))); len(changes) > 0 || !commentedKey.MatchString(Template) {
+	if changes := Diff(load(t, template), load(t, commentedKey.ReplaceAllString(template, "$1$2"))); len(changes) > 0 || !commentedKey.MatchString(template) {
 		t.Errorf("the template's defaults are wrong: %v", changes)
 	}
 }
@@ -386,7 +386,7 @@ func TestEveryKeyIsInTheManual(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	f.Add([]byte(clean), "optimizer.betas=0.1,0.2")
 	f.Add([]byte(wide("\ufeff"+clean, true)), "data={val: [a, b]}")
-	f.Add([]byte(Template), "checkpoint.every=5 min")
+	f.Add([]byte(template), "checkpoint.every=5 min")
 	f.Add([]byte("a: &a {b: [1, ~, '2']}\ndata: {train: x}\nmodel: {<<: *a}\noptimizer: {groups: [{match: '*', lr: 1}]}"), "a.b.3.c=${A:-1}")
 	f.Fuzz(func(t *testing.T, text []byte, override string) {
 		t.Setenv("GOROOT", "/go")
