@@ -26,8 +26,8 @@ type Model interface {
 	Declare(j *Job) (Spec, error)
 	// Init fills dst with the initial weights of a tensor, from element first
 	// on. Each rank asks only for its own parts, from several goroutines at once,
-	// so they must not depend on how a tensor is cut. It is not called when a job
-	// resumes.
+	// so they must not depend on how a tensor is cut: see package random. It is not
+	// called when a job resumes.
 	Init(tensor, first int, dst []float32) error
 	// Open gives the model its device and its tensors.
 	Open(r *Rank) error
