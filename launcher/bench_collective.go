@@ -7,12 +7,16 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/internal/backend"
 	"github.com/drover-ml/drover/internal/cluster"
 	"github.com/drover-ml/drover/internal/commbench"
 	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/gpus"
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/session"
 	"github.com/drover-ml/drover/internal/units"
@@ -74,6 +78,9 @@ func benchCollectiveRank(s *session.Session, kinds []collective.Kind, sizes []in
 		}
 		err = errors.Join(err, g.Close())
 	}()
+	if s.GPU() == "" { // a GPU's rank is bound already
+		bindThread(s)
+	}
 	s.WatchCalls(g.Comm.History)
 	s.Progress(session.Working, 0)
 	const row = "%-15s %10s %12s %10s\n"
@@ -91,4 +98,22 @@ func benchCollectiveRank(s *session.Session, kinds []collective.Kind, sizes []in
 		}
 		return err
 	})
+}
+
+// bindThread keeps the caller on this rank's share of the cores, as mpirun would.
+// A small size is timed in less than the scheduler takes to part two ranks that it
+// has put on one core.
+func bindThread(s *session.Session) {
+	var local []gpus.GPU
+	for _, host := range s.Hosts() {
+		if host == s.Hosts()[s.Rank()] {
+			local = append(local, gpus.GPU{})
+		}
+	}
+	var set unix.CPUSet
+	for _, core := range gpus.Cores(local)[s.LocalRank()%len(local)] {
+		set.Set(core)
+	}
+	runtime.LockOSThread()
+	_ = unix.SchedSetaffinity(0, &set) // binding is only for speed
 }

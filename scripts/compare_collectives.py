@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 
 OPS = ["all_reduce", "reduce_scatter", "all_gather"]
 SIZES = [4 << 10, 1 << 20, 64 << 20]
@@ -69,6 +70,7 @@ def gloo_rank() -> None:
     import torch
     import torch.distributed as dist
 
+    warnings.simplefilter("ignore", FutureWarning)  # newer releases rename two of the calls
     dist.init_process_group("gloo")
     for op, size, runs in cases():
         whole = torch.ones(size // 4)
