@@ -3,10 +3,12 @@ package main
 import (
 	"flag"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/job"
 )
 
 // parse sets flags from args and returns the other words, in order. Flags take one
@@ -105,6 +107,9 @@ var foreignFlags = map[string]string{
 	"host": "H", "machinefile": "hostfile", "oversubscribe": "share-gpus",
 }
 
+// takeOverrides are the commands that read a config and its key=value.
+var takeOverrides = []string{"launcher", "launcher plan", "launcher worker"}
+
 func unknownFlag(flags *flag.FlagSet, name string, wordsBefore []string) error {
 	var names []string
 	flags.VisitAll(func(f *flag.Flag) { names = append(names, f.Name) })
@@ -114,6 +119,8 @@ func unknownFlag(flags *flag.FlagSet, name string, wordsBefore []string) error {
 		hint = "did you mean -" + ours + "?"
 	} else if len(wordsBefore) > 0 && wordsBefore[0] != "" && commands[wordsBefore[0]].run != nil {
 		hint = fmt.Sprintf("the command comes first: launcher %s [flags]", wordsBefore[0])
+	} else if key := job.KeyFor(strings.ReplaceAll(name, "-", "_")); key != "" && slices.Contains(takeOverrides, flags.Name()) {
+		hint = "a key of the config is set without a dash: " + key + "=VALUE"
 	} else if near, ok := nearest(dashed, names); ok {
 		hint = "did you mean -" + near + "?"
 	} else if strings.Contains(name, ".") {

@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
+
+	"github.com/drover-ml/drover/internal/exit"
 )
 
 func TestSamplerDrawsFromTheSoftmax(t *testing.T) {
@@ -54,5 +56,11 @@ func TestPaddingIsToldFromNewTokens(t *testing.T) {
 		if got := unpaddedVocab(c[0], c[1]); got != c[2] {
 			t.Errorf("a vocabulary of %d that began as %d is trimmed to %d, not %d", c[0], c[1], got, c[2])
 		}
+	}
+}
+
+func TestAFileIsNotTakenForAJobsFolder(t *testing.T) {
+	if _, err := openTrained("sample.go", 0); exit.Code(err) != exit.BadUsage || !strings.Contains(err.Error(), "is a file") {
+		t.Errorf("got %v", err)
 	}
 }

@@ -30,6 +30,9 @@ func openTrained(out string, step int) (*trained, error) {
 	if step < 0 {
 		return nil, exit.Usagef("-step is %d, and must be that of a checkpoint", step)
 	}
+	if info, err := os.Stat(out); err == nil && !info.IsDir() {
+		return nil, exit.Usagef("%s is a file; name the folder that a job's \"out\" gives", out)
+	}
 	var t trained
 	var err error
 	if step > 0 {

@@ -38,7 +38,11 @@ type Change struct {
 }
 
 func (c Change) String() string {
-	return fmt.Sprintf("%s changed from %s to %s", c.Key, shown(cmp.Or(c.Old, "nothing")), shown(cmp.Or(c.New, "nothing")))
+	text := fmt.Sprintf("%s changed from %s to %s", c.Key, shown(cmp.Or(c.Old, "nothing")), shown(cmp.Or(c.New, "nothing")))
+	if c.Key == "model.init_from" && c.New != "" {
+		text += ", but the weights are the checkpoint's; to start from these, choose another out"
+	}
+	return text
 }
 
 // Diff lists, by key, how a job differs from the one that it resumes.

@@ -71,6 +71,8 @@ type origin struct {
 	WorkDir string           `json:"work_dir"` // where the command was typed
 	Places  map[string]place `json:"places"`
 	Anchors []string         `json:"anchors"` // unknown top-level keys that an alias refers to
+
+	builtIn bool // it is being loaded for the built-in GPT
 }
 
 func (o *origin) errorAt(p place, key, format string, args ...any) *Error {

@@ -1,6 +1,7 @@
 package job
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -12,6 +13,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"syscall"
 )
 
 // The limits of a config.
@@ -43,6 +45,9 @@ func Load(path string, overrides []string, options Options) (*Config, error) {
 func readFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
+		if other := configBeside(path); other != "" {
+			return nil, fmt.Errorf("%w; did you mean %s?", fs.ErrNotExist, other)
+		}
 		return nil, fmt.Errorf("%w; `launcher init` writes a train.yaml to start from", fs.ErrNotExist)
 	}
 	var raw []byte
@@ -53,7 +58,23 @@ func readFile(path string) ([]byte, error) {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
 	}
+	switch {
+	case errors.Is(err, syscall.EISDIR):
+		return nil, fmt.Errorf("%w, not a config; a job resumes when it is given its config again", err)
+	case bytes.HasPrefix(raw, []byte("\x7fELF")):
+		return nil, fmt.Errorf("this is a program, not a config; a trainer of your own goes after two dashes: launcher [flags] -- %s ...", path)
+	}
 	return raw, err
+}
+
+// configBeside returns the config that path looks like a slip for, or "".
+func configBeside(path string) string {
+	dir, name := filepath.Split(path)
+	names, _ := fs.Glob(os.DirFS(cmp.Or(dir, ".")), "*.y*ml")
+	if best, near := nearest(name, names); near && best != name { // the same name is a broken link
+		return dir + best
+	}
+	return ""
 }
 
 // Parse is Load for a file that has been read.
@@ -78,7 +99,7 @@ func Parse(path string, raw []byte, overrides []string, options Options) (*Confi
 	}
 	if !options.Custom {
 		// A misspelt "data" should be called that, not a missing data.train.
-		c.read = []string{"model", "data"}
+		c.read, c.origin.builtIn = []string{"model", "data"}, true
 		if err := c.CheckSections(); err != nil {
 			return nil, err
 		}

@@ -203,6 +203,19 @@ func TestErrorsNameThePlaceAndTheCause(t *testing.T) {
 	wantError(t, err, "launcher init")
 	_, err = Load(t.TempDir(), nil, Options{})
 	wantError(t, err, "is a directory")
+
+	t.Chdir(t.TempDir())
+	if err := os.WriteFile("train.yaml", []byte("classifier: {hidden: 8}"), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	for path, want := range map[string]string{
+		"train.yml":      "did you mean train.yaml?",
+		"train.yaml":     "launcher [flags] -- PROGRAM train.yaml",
+		"/proc/self/exe": "launcher [flags] -- /proc/self/exe",
+	} {
+		_, err = Load(path, nil, Options{})
+		wantError(t, err, want)
+	}
 }
 
 func TestLimits(t *testing.T) {

@@ -35,7 +35,11 @@ func (o *origin) unknownKey(item *node, parent string, valid []string) error {
 	case best == "":
 		return fail("this section has no keys")
 	}
-	return fail("the nearest is %s, and the keys here are: %s", join(parent, best), strings.Join(valid, ", "))
+	own := ""
+	if parent == "" && item.kind == section && item.place.Override == "" && o.builtIn {
+		own = ". If it is a section of your own trainer's, run that: launcher [flags] -- PROGRAM " + o.File
+	}
+	return fail("the nearest is %s, and the keys here are: %s%s", join(parent, best), strings.Join(valid, ", "), own)
 }
 
 // nearest returns the closest choice, and whether word looks like a slip for it.
@@ -65,6 +69,9 @@ func homeOf(name, section string) (home string) {
 	}
 	return home
 }
+
+// KeyFor returns the key that a name such as "lr" or "batch_size" stands for, or "".
+func KeyFor(name string) string { return homeOf(name, "") }
 
 // allKeys lists the built-in keys, sections included, with the top level first.
 func allKeys() []string {

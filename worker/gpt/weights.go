@@ -3,6 +3,7 @@ package gpt
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -34,7 +35,9 @@ func OpenWeights(path string, c Config) (*Weights, error) {
 	if err := c.Check(); err != nil {
 		return nil, err
 	}
-	if info, err := os.Stat(path); err == nil && info.IsDir() {
+	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w; Drover downloads nothing, so fetch a model from a hub first", err)
+	} else if err == nil && info.IsDir() {
 		path = filepath.Join(path, "model.safetensors")
 	}
 	file, err := safetensors.Open(path)
