@@ -215,3 +215,15 @@ func TestExampleEmbedding(t *testing.T) {
 	e.testWaysToStart(whole)
 	e.refuses("embedding.words=1001", "embedding.words=1001", "multiple")
 }
+
+// The GPT is the third example. All that it takes from internal/ is the reader of a file format.
+func TestTheGPTUsesThePublicInterface(t *testing.T) {
+	imports := harness.Start(t, harness.Cmd{
+		Path: harness.Tool(t, "go"), Args: []string{"list", "-f", `{{join .Imports " "}}`, "./worker/gpt"}, Dir: harness.Root(t),
+	}).WantExit(0).Stdout()
+	for _, path := range strings.Fields(imports) {
+		if strings.Contains(path, "/internal/") && !strings.HasSuffix(path, "/internal/safetensors") {
+			t.Errorf("worker/gpt imports %s, which a user's model could not", path)
+		}
+	}
+}

@@ -186,6 +186,10 @@ func (t *trainer) gradients() error {
 	end := t.timeline.begin(t.group.Device().Stream(), "forward and backward", -1)
 	err := t.model.Gradients(&t.batch)
 	end()
+	// A kernel that refused its operands is the model's fault, not the optimizer's.
+	if failure := t.group.Device().Stream().Err(); err == nil && failure != nil && t.group.sound() == nil {
+		err = failure
+	}
 	if err != nil || t.spec.Overlaps {
 		return err
 	}

@@ -37,6 +37,7 @@ type line struct {
 		NaNFrom     int `yaml:"nan_from"`
 		NaNTo       int `yaml:"nan_to"`
 		FailAt      int
+		MisuseAt    int
 		SampleBytes int
 	}
 	rank    *worker.Rank
@@ -93,6 +94,9 @@ func (l *line) Gradients(b *worker.Batch) error {
 	last := l.rank.ID == l.rank.World-1
 	if b.Step == l.settings.FailAt && last {
 		return worker.Fatal(errors.New("the data is on fire"))
+	}
+	if b.Step == l.settings.MisuseAt {
+		l.rank.Kernels().Add(l.rank.Grad(0), b.Loss)
 	}
 	if l.batches++; l.rank.ID == 0 {
 		device.Elements[float64](b.Metrics)[1] = float64(l.batches) / float64(b.Scale)
@@ -323,6 +327,10 @@ func TestAModelsErrorEndsEveryRankAndNamesItsOwn(t *testing.T) {
 	if last := len(j.Losses()); last > 3 {
 		t.Errorf("step %d is in the metrics", last)
 	}
+}
+
+func TestAKernelsRefusalIsReportedAsTheModels(t *testing.T) {
+	newJob(t, "line", lineConfig+"line: {misuse_at: 2}").end(1, 1).WantOutput("step 2: Add")
 }
 
 func TestAModelsSectionIsReadStrictly(t *testing.T) {
