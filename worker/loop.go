@@ -187,7 +187,7 @@ func (t *trainer) gradients() error {
 	err := t.model.Gradients(&t.batch)
 	end()
 	// A kernel that refused its operands is the model's fault, not the optimizer's.
-	if failure := t.group.Device().Stream().Err(); err == nil && failure != nil && t.group.sound() == nil {
+	if failure := t.group.Device().Stream().Err(); failure != nil && t.group.sound() == nil && (err == nil || errors.Is(err, failure)) {
 		err = failure
 	}
 	if err != nil || t.spec.Overlaps {
