@@ -70,7 +70,9 @@ def gloo_rank() -> None:
     import torch
     import torch.distributed as dist
 
-    warnings.simplefilter("ignore", FutureWarning)  # newer releases rename two of the calls
+    warnings.simplefilter(
+        "ignore", FutureWarning
+    )  # newer releases rename two of the calls
     dist.init_process_group("gloo")
     for op, size, runs in cases():
         whole = torch.ones(size // 4)
@@ -96,29 +98,73 @@ def gloo_rank() -> None:
 def main() -> None:
     launcher = sys.argv[1] if len(sys.argv) > 1 else "launcher"
     ranks = sys.argv[2] if len(sys.argv) > 2 else "2"
-    env = dict(os.environ, GLOO_SOCKET_IFNAME="lo", OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    env = dict(
+        os.environ,
+        GLOO_SOCKET_IFNAME="lo",
+        OMPI_ALLOW_RUN_AS_ROOT="1",
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+    )
     with tempfile.TemporaryDirectory() as work:
         program = os.path.join(work, "mpi")
-        subprocess.run(["mpicc", "-O2", "-o", program, "-x", "c", "-"], input=MPI_PROGRAM, text=True, check=True)
+        subprocess.run(
+            ["mpicc", "-O2", "-o", program, "-x", "c", "-"],
+            input=MPI_PROGRAM,
+            text=True,
+            check=True,
+        )
         commands = {
-            "Drover": [launcher, *f"bench collective -device cpu -json -np {ranks} -ops {','.join(OPS)}".split()],
-            "Open MPI": ["mpirun", "--oversubscribe", "-np", ranks, program, *(str(x) for case in cases() for x in case)],
-            "Gloo": [launcher, "-np", ranks, "-max-restarts", "0", "--", sys.executable, os.path.abspath(__file__), "gloo"],
+            "Drover": [
+                launcher,
+                *f"bench collective -device cpu -json -np {ranks} -ops {','.join(OPS)}".split(),
+            ],
+            "Open MPI": [
+                "mpirun",
+                "--oversubscribe",
+                "-np",
+                ranks,
+                program,
+                *(str(x) for case in cases() for x in case),
+            ],
+            "Gloo": [
+                launcher,
+                "-np",
+                ranks,
+                "-max-restarts",
+                "0",
+                "--",
+                sys.executable,
+                os.path.abspath(__file__),
+                "gloo",
+            ],
         }
         best: dict[tuple[str, str, int], float] = {}
         for name, command in list(commands.items()) * ROUNDS:
-            for line in subprocess.check_output(command, env=env, text=True).splitlines():
+            for line in subprocess.check_output(
+                command, env=env, text=True
+            ).splitlines():
                 if '{"op"' in line:
                     result = json.loads(line[line.index("{") :])
                     key = name, result["op"], result["bytes"]
                     best[key] = min(result["ms"], best.get(key, result["ms"]))
 
-    print(f"| {ranks} ranks, ms | Bytes | " + " | ".join(commands) + " |\n|---|---|---|---|---|")
+    print(
+        f"| {ranks} ranks, ms | Bytes | "
+        + " | ".join(commands)
+        + " |\n|---|---|---|---|---|"
+    )
     for op, size, _ in cases():
-        print(f"| {op} | {size:,} | " + " | ".join(f"{best[name, op, size]:.3g}" for name in commands) + " |")
+        print(
+            f"| {op} | {size:,} | "
+            + " | ".join(f"{best[name, op, size]:.3g}" for name in commands)
+            + " |"
+        )
     for peer in ("Open MPI", "Gloo"):
-        ratios = [best[peer, op, size] / best["Drover", op, size] for op, size, _ in cases()]
-        print(f"\nDrover's speed is {statistics.geometric_mean(ratios):.2f}× {peer}'s in geometric mean, and {min(ratios):.2f}× at worst.")
+        ratios = [
+            best[peer, op, size] / best["Drover", op, size] for op, size, _ in cases()
+        ]
+        print(
+            f"\nDrover's speed is {statistics.geometric_mean(ratios):.2f}× {peer}'s in geometric mean, and {min(ratios):.2f}× at worst."
+        )
 
 
 if __name__ == "__main__":
