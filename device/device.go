@@ -49,6 +49,8 @@ type Memory struct {
 type Stream interface {
 	// Copy copies between buffers of one type and length, in any two spaces
 	// that the device can reach. Host memory must stay as it is until then.
+	// On a GPU, host memory that is not pinned may make Copy itself wait for the
+	// work before it, with no deadline: Sync first if that work might hang.
 	Copy(dst, src Buffer)
 	// Zero clears a buffer.
 	Zero(b Buffer)

@@ -46,20 +46,28 @@ func Decode(values []float32, src Buffer) {
 func Upload(ctx context.Context, s Stream, dst Buffer, values []float32) error {
 	staged := hostTwin(dst)
 	Encode(staged, values)
-	s.Copy(dst, staged)
-	return s.Sync(ctx)
+	return copyNow(ctx, s, dst, staged)
 }
 
 // Download is the reverse of Upload.
 func Download(ctx context.Context, s Stream, src Buffer) ([]float32, error) {
 	staged := hostTwin(src)
-	s.Copy(staged, src)
-	if err := s.Sync(ctx); err != nil {
+	if err := copyNow(ctx, s, staged, src); err != nil {
 		return nil, err
 	}
 	values := make([]float32, src.n)
 	Decode(values, staged)
 	return values, nil
+}
+
+// copyNow waits before it copies, since ctx could not end a copy of Go memory
+// that is queued behind other work.
+func copyNow(ctx context.Context, s Stream, dst, src Buffer) error {
+	if err := s.Sync(ctx); err != nil {
+		return err
+	}
+	s.Copy(dst, src)
+	return s.Sync(ctx)
 }
 
 // hostTwin returns Go memory of b's type and length.

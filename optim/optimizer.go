@@ -155,12 +155,20 @@ func (o *Optimizer) allReduceNow(ctx context.Context, b device.Buffer, r collect
 	if err != nil {
 		return err
 	}
-	o.main.Copy(staged, b)
-	if err = o.comm.Enqueue(ctx, o.main, collective.AllReduce(staged, staged, r)); err == nil {
-		o.main.Copy(b, staged)
-		err = o.main.Sync(ctx)
+	if o.copyNow(ctx, staged, b) == nil {
+		o.enqueue(ctx, collective.AllReduce(staged, staged, r))
 	}
-	return errors.Join(err, o.dev.Free(staged, o.main))
+	return errors.Join(o.copyNow(ctx, b, staged), o.dev.Free(staged, o.main))
+}
+
+// enqueue puts a collective from outside the step on the main stream, behind the
+// gathers. With ShardHybrid those are on another communicator, and NCCL may
+// deadlock if two run at once.
+func (o *Optimizer) enqueue(ctx context.Context, op collective.Op) {
+	if o.failure() == nil {
+		o.order(o.side, o.main)
+		o.fail(o.comm.Enqueue(ctx, o.main, op))
+	}
 }
 
 func (o *Optimizer) connect(ctx context.Context) (err error) {

@@ -314,8 +314,12 @@ func (s *stepper) setState(ctx context.Context, state State) error {
 	return s.copyNow(ctx, s.state, kernels.Raw([]kernels.State{raw}))
 }
 
-// copyNow copies after the work on the main stream, and waits.
+// copyNow copies after the work on the main stream, and waits. It waits before the
+// copy too: on a GPU, ctx could not end a copy of Go memory that is behind other work.
 func (s *stepper) copyNow(ctx context.Context, dst, src device.Buffer) error {
+	if s.failure() == nil && (dst.Space() == device.Host || src.Space() == device.Host) {
+		s.fail(s.main.Sync(ctx))
+	}
 	if s.failure() == nil {
 		s.main.Copy(dst, src)
 		s.fail(s.main.Sync(ctx))

@@ -114,8 +114,8 @@ func (o *Optimizer) Broadcast(root int) error {
 	}
 	o.NeedAll()
 	for i := range o.buckets {
-		if o.comm != nil && o.failure() == nil {
-			o.fail(o.comm.Enqueue(o.life, o.main, collective.Broadcast(o.buckets[i].weights, root)))
+		if o.comm != nil {
+			o.enqueue(o.life, collective.Broadcast(o.buckets[i].weights, root))
 		}
 	}
 	o.Reload()
@@ -163,11 +163,12 @@ func (o *Optimizer) readShards(ctx context.Context, i int, dst []float32) (err e
 			if owner == o.rank {
 				run = o.segment(i, lo, run.Len()).Master
 			}
-			if err := o.comm.Enqueue(ctx, o.main, collective.Broadcast(run, owner)); err != nil {
-				return err
-			}
+			o.enqueue(ctx, collective.Broadcast(run, owner))
 			if dst != nil {
-				o.main.Copy(device.Of(dst[lo:lo+run.Len()]), run)
+				o.fail(o.copyNow(ctx, device.Of(dst[lo:lo+run.Len()]), run))
+			}
+			if o.err != nil {
+				return o.err
 			}
 		}
 	}
