@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -119,6 +120,11 @@ func (c *clusterChaos) run(kills int) {
 	want := harness.Watch(c.t, filepath.Join(c.dir, "undisturbed"))
 	if got := c.Done(); got.WeightsSHA256 != want.Done().WeightsSHA256 || !slices.Equal(c.Losses(), want.Losses()) {
 		c.t.Errorf("the run ended with %+v, and an undisturbed one with %+v; or their losses differ", got, want.Done())
+	}
+	for _, f := range harness.All[metrics.Failure](c.Run) {
+		if !strings.Contains(f.Cause, "killed by SIGKILL") && !strings.Contains(f.Cause, "has lost its launcher") {
+			c.t.Errorf("a failure is put down to something other than a kill: %+v", f)
+		}
 	}
 	c.t.Logf("%d kills, %d starts, %d steps", kills, len(harness.All[metrics.Start](c.Run)), c.Done().Step)
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"debug/buildinfo"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -113,6 +114,23 @@ func TestClusterHostsAllEndAtTheJoinTimeout(t *testing.T) {
 		p.WantExit(1).WantOutput("1 of 3 hosts (ranks 4, 5)", "-join-timeout")
 	}
 	f.awaitFailure(nil, 4)
+}
+
+func TestClusterListensOnceItsPortIsFree(t *testing.T) {
+	t.Parallel()
+	join := harness.FreeAddr(t, "127.0.0.1")
+	squatter, err := net.Listen("tcp", join)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer squatter.Close()
+	j := newClusterJob(t, "-nnodes", "2", "-join", join, "steps=3")
+	launchers := []*harness.Process{j.launch(), j.launch()}
+	for _, p := range launchers {
+		p.AwaitOutput("waiting for 1 of 2 hosts")
+	}
+	squatter.Close()
+	clusterWantAll(launchers, 0)
 }
 
 func TestClusterHostsThatDifferAreRefused(t *testing.T) {

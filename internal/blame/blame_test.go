@@ -34,6 +34,7 @@ func TestJudgeNamesTheCauseAndNotItsVictims(t *testing.T) {
 		"a death outranks errors":   {[]func(int) Status{victim, failing, gone(Killed)}, 2, 0, "killed"},
 		"so does a lost host":       {[]func(int) Status{victim, failing, gone(Lost)}, 2, 0, "lost"},
 		"a final error comes first": {[]func(int) Status{gone(Killed), ended(exit.Fatalf("disk full"))}, 1, 1, "disk full"},
+		"or is nobody's":            {[]func(int) Status{ended(exit.Fatalf("diverged")), ended(exit.Fatalf("diverged"))}, -1, 1, "diverged"},
 		"the earlier of two errors": {[]func(int) Status{victim, failing, failing}, 1, 0, "own error"},
 		"a frozen rank":             {[]func(int) Status{victim, running(8, ""), running(9, "silent")}, 2, 0, "frozen: silent"},
 		"an early exit":             {[]func(int) Status{victim, ended(nil), waiting}, 1, 0, "status 0"},
@@ -46,8 +47,8 @@ func TestJudgeNamesTheCauseAndNotItsVictims(t *testing.T) {
 		}, 0, 0, "checkpoint"},
 	} {
 		var ranks []Status
-		for rank, make := range c.ranks {
-			s := make(rank)
+		for rank, status := range c.ranks {
+			s := status(rank)
 			if s.Rank = rank; s.End != nil {
 				s.End.At = time.Unix(int64(rank), 0)
 			}

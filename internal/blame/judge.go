@@ -39,7 +39,7 @@ func (v Verdict) Error() string {
 func Judge(ranks []Status) Verdict {
 	v := Verdict{Rank: -1, Cause: "the group ended, and no rank says why"}
 	for _, evidence := range []func([]Status) (Verdict, bool){
-		earliest(func(s Status) bool { return s.Is(Failed) && s.End.Code != 0 }),
+		final,
 		earliest(func(s Status) bool { return s.Is(Killed) }),
 		earliest(func(s Status) bool { return s.Is(Lost) }),
 		mismatched,
@@ -75,6 +75,17 @@ func earliest(match func(Status) bool) func([]Status) (Verdict, bool) {
 		}
 		return Verdict{Rank: first.Culprit, Cause: first.Cause, Code: first.Code}, true
 	}
+}
+
+// final finds an error that no restart would cure. If several ranks have come to it
+// and none has suffered from another, it is the job's, as when the loss diverges.
+func final(ranks []Status) (Verdict, bool) {
+	v, ok := earliest(func(s Status) bool { return s.Is(Failed) && s.End.Code != 0 })(ranks)
+	ended := where(ranks, func(s Status) bool { return s.End != nil })
+	if agreed := where(ranks, func(s Status) bool { return s.Is(Failed) && s.End.Cause == v.Cause }); len(agreed) > 1 && len(agreed) == len(ended) {
+		v.Rank = -1
+	}
+	return v, ok
 }
 
 func mismatched(ranks []Status) (Verdict, bool) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -86,6 +87,26 @@ func (h *host) listenNear() error {
 	}
 	h.board.seed = join
 	return nil
+}
+
+// takeOver listens at the -join address after all, if it is this host's and whatever
+// held the port has let go of it: the last launcher as it died, perhaps.
+func (h *host) takeOver(v view) (bool, error) {
+	seed := h.board.seed
+	if h.me.Accepted != nil || len(v) == 0 || slices.ContainsFunc(v, func(p peer) bool { return p.gone == nil }) || !rendezvous.Owns(seed.Addr()) {
+		return false, nil
+	}
+	probe, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(seed))
+	if err != nil {
+		return false, nil
+	}
+	_ = probe.Close()
+	h.board.close()
+	if err := h.listen(); err != nil {
+		return false, err
+	}
+	h.publish()
+	return true, nil
 }
 
 // resolve waits for the -join host's name to have an address, and minds signals.

@@ -76,6 +76,11 @@ func (h *host) meet() (*roster, error) {
 		if err := h.refusal(v); err != nil {
 			return nil, h.abort(err)
 		}
+		if moved, err := h.takeOver(v); err != nil {
+			return nil, err
+		} else if moved {
+			v = nil
+		}
 		present := h.present(v)
 		r, obstacle, err := h.draft(present, v, waited)
 		switch senior := slices.MinFunc(present, func(a, b *state) int { return seniority(a.Card, b.Card) }); {

@@ -224,6 +224,8 @@ func (h *host) event(rank int, event metrics.Event) {
 	switch e := event.(type) {
 	case metrics.Step:
 		h.step.Store(e.Step)
+	case metrics.Done:
+		h.progress.Done = true
 	case metrics.Start:
 		h.progress.Started, h.progress.Saved = true, e.ResumedFrom
 		h.wake()

@@ -34,8 +34,11 @@ func RunSelf(ctx context.Context, s Self) error {
 type plainConsole struct{}
 
 func (plainConsole) Show(event metrics.Event) {
-	if warning, ok := event.(metrics.Warning); ok {
-		fmt.Fprintln(os.Stderr, "warning:", warning.Text)
+	switch e := event.(type) {
+	case metrics.Warning:
+		fmt.Fprintln(os.Stderr, "warning:", e.Text)
+	case metrics.Failure:
+		fmt.Fprintln(os.Stderr, blame.Verdict{Rank: e.Rank, Cause: e.Cause})
 	}
 }
 

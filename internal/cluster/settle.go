@@ -1,11 +1,9 @@
 package cluster
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -144,12 +142,12 @@ func (h *host) pronounce(r *roster, accounts []account) *verdict {
 func decide(job Job, r *roster, accounts []account, stop syscall.Signal) *verdict {
 	v := &verdict{Record: r.Record}
 	v.Record.Epoch = r.Epoch
-	regroup := false
+	regroup, done := false, len(job.Program) == 0
 	for _, a := range accounts {
 		if a.state == nil {
 			continue
 		}
-		regroup = regroup || a.state.Run.Regroup
+		regroup, done = regroup || a.state.Run.Regroup, done || a.state.Run.Progress.Done
 		if p := a.state.Run.Progress; p.Started || p.Saves > 0 {
 			if p.Saves > 0 || p.Saved > r.Record.Saved {
 				v.Record.Failures = 0
@@ -166,10 +164,13 @@ func decide(job Job, r *roster, accounts []account, stop syscall.Signal) *verdic
 		clean = !anyRank(func(s blame.Status) bool { return s.Is(blame.Failed, blame.Killed, blame.Lost) })
 	}
 	switch {
-	case clean && stopped < 0:
+	case clean && stopped < 0 && (done || stop == 0 && !regroup): // A program that is asked to stop may exit with 0.
 		v.Ending = &ending{}
 	case clean && (stop != 0 || !regroup):
-		err := exit.Signal(cmp.Or(stop, syscall.Signal(ranks[stopped].End.Code-128)))
+		if stop == 0 { // Only a rank was sent the signal.
+			stop, _ = exit.Signaled((&ending{Code: ranks[stopped].End.Code}).err())
+		}
+		err := exit.Signal(stop)
 		v.Ending = &ending{exit.Code(err), err.Error()}
 	case clean:
 		v.Record.Restarts++
@@ -211,19 +212,18 @@ func (v *verdict) blame(job Job, r *roster, accounts []account, cause blame.Verd
 		v.Failure.Cause += fmt.Sprintf("\n  the last %d failures were all on %s", record.Strikes, seat.Name)
 	}
 
-	summary, _, _ := strings.Cut(cause.Error(), "\n")
-	switch {
+	switch { // The failure is shown before any of these.
 	case cause.Code != 0:
-		v.Ending = &ending{cause.Code, "the job failed, and a restart would not help: " + summary}
+		v.Ending = &ending{cause.Code, "the job failed, and a restart would not help"}
 	case stop != 0:
-		v.Ending = &ending{exit.Failed, "the job failed while it was stopping, without a new checkpoint: " + summary}
+		v.Ending = &ending{exit.Failed, "the job failed while it was stopping, without a new checkpoint"}
 	case repeated && record.Strikes >= min(maxStrikes, job.MaxRestarts+1) && dispensable(job, r, accounts, seat, record.Saved):
 		v.Retire, v.Note = seat.Card.ID, fmt.Sprintf("leaving out %s, which has failed %d times on end", seat.Name, record.Strikes)
 		record.Failures, record.Suspect, record.Strikes = 0, "", 0
 	case job.MaxRestarts == 0:
-		v.Ending = &ending{exit.Failed, "the job failed: " + summary}
+		v.Ending = &ending{exit.Failed, "the job failed"}
 	case record.Failures > job.MaxRestarts:
-		text := fmt.Sprintf("giving up after %s without a new checkpoint (-max-restarts): %s", units.Plural(job.MaxRestarts, "restart"), summary)
+		text := fmt.Sprintf("giving up after %s without a new checkpoint (-max-restarts)", units.Plural(job.MaxRestarts, "restart"))
 		if repeated {
 			text += fmt.Sprintf("; %s fails again and again, so replace it, or let -min-np leave it out", seat.Name)
 		}

@@ -77,6 +77,7 @@ type runState struct {
 type progress struct {
 	Started bool  `json:"started,omitempty"`
 	Saved   int64 `json:"saved,omitempty"` // the step that it resumed from or last saved
+	Done    bool  `json:"done,omitempty"`
 	Saves   int   `json:"saves,omitempty"`
 }
 

@@ -22,6 +22,9 @@ const (
 	// signalTime is how long a rank's death by one of stopSignals waits for the
 	// launcher to get it too. A signal to every process may reach the rank first.
 	signalTime = 500 * time.Millisecond
+	// agreeTime is how long an error that ends the job waits for other ranks to have
+	// it too, in which case none is to blame.
+	agreeTime = 200 * time.Millisecond
 	// aloneTime is how long ranks run on after another has exited before that is told.
 	aloneTime = 30 * time.Second
 )
@@ -61,6 +64,7 @@ func (c *Crew) Check() (Condition, []blame.Status) {
 		statuses[i] = c.status(p, now)
 		switch s := statuses[i]; {
 		case s.Is(blame.Killed) && slices.Contains(stopSignals, s.End.Signal) && now-p.since < signalTime:
+		case s.Is(blame.Failed) && s.End.Code != 0 && now-p.since < agreeTime:
 		case s.Is(blame.Failed, blame.Killed):
 			troubled = true
 		case s.Is(blame.Victim):
