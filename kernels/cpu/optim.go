@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"unsafe"
 
 	"github.com/drover-ml/drover/device"
@@ -41,7 +42,10 @@ var errPreparedClosed = errors.New("an optimizer's kernel was used after Close")
 // live in it, because cgo would search Go memory for pointers at every call.
 type arena struct {
 	blocks []unsafe.Pointer
-	closed bool
+	// operands keeps the Go slices among them from the garbage collector, which
+	// does not look in the tables.
+	operands any
+	closed   bool
 }
 
 // allocate returns n zeroed elements on a cache line's boundary. Like make, it
@@ -61,7 +65,7 @@ func (a *arena) Close() error {
 	for _, block := range a.blocks {
 		C.free(block)
 	}
-	a.blocks, a.closed = nil, true
+	*a = arena{closed: true}
 	return nil
 }
 
@@ -115,7 +119,7 @@ func (s *Set) NewNorm(grads []device.Buffer) (kernels.Norm, error) {
 	if err := errors.Join(check.Norm(grads), check.OptimizerSpace(device.Host, kernels.UpdateSpec{}, grads...)); err != nil {
 		return nil, err
 	}
-	n := &norm{set: s}
+	n := &norm{arena: arena{operands: slices.Clone(grads)}, set: s}
 	segments := allocate[C.drover_segment](&n.arena, len(grads))
 	for i, g := range grads {
 		segments[i] = C.drover_segment{grad: buf(g), len: C.int64_t(g.Len())}
@@ -152,7 +156,8 @@ func (s *Set) NewUpdate(spec kernels.UpdateSpec) (kernels.Update, error) {
 	if s.team == nil {
 		return nil, fmt.Errorf("update: %w", errPreparedClosed)
 	}
-	u := &update{set: s}
+	spec.Segments = slices.Clone(spec.Segments)
+	u := &update{arena: arena{operands: spec}, set: s}
 	segments := allocate[C.drover_segment](&u.arena, len(spec.Segments))
 	for i, from := range spec.Segments {
 		segments[i] = segment(spec.Rule, from)

@@ -3,8 +3,10 @@ package cpu_test
 import (
 	"hash/crc32"
 	"math"
+	"runtime"
 	"strings"
 	"testing"
+	"weak"
 
 	"github.com/drover-ml/drover/device"
 	devicecpu "github.com/drover-ml/drover/device/cpu"
@@ -133,6 +135,36 @@ func TestOptimizerMisuseFailsTheStream(t *testing.T) {
 		misuse(optimPrepare(t, dev, set, 10))
 		if err := dev.Stream().Err(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("the stream's failure is %v, want one with %q", err, want)
+		}
+	}
+}
+
+// The kernels' tables are C memory, in which the garbage collector sees no pointer.
+func TestPreparedKernelsKeepGoMemoryAlive(t *testing.T) {
+	_, set := optimOpen(t, 1)
+	var watched []weak.Pointer[float32]
+	slice := func() device.Buffer {
+		values := make([]float32, 1000)
+		watched = append(watched, weak.Make(&values[0]))
+		return device.Of(values)
+	}
+	norm, err := set.NewNorm([]device.Buffer{slice()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer norm.Close()
+	update, err := set.NewUpdate(kernels.UpdateSpec{
+		Groups: kernels.Raw(make([]kernels.Group, 1)), State: kernels.Raw(make([]kernels.State, 1)),
+		Segments: []kernels.Segment{{Grad: slice(), Weight: slice(), M: slice(), V: slice()}},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer update.Close()
+	runtime.GC()
+	for i, w := range watched {
+		if w.Value() == nil {
+			t.Errorf("buffer %d was collected while a kernel still had its address", i)
 		}
 	}
 }
