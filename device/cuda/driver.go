@@ -42,6 +42,13 @@ var loadDriver = sync.OnceValues(func() (driver, error) {
 	return driver{lib.Path(), int(version)}, nil
 })
 
+// DriverVersion returns the newest CUDA that the driver runs, and the driver's
+// library. It does not start the driver.
+func DriverVersion() (major, minor int, path string, err error) {
+	drv, err := loadDriver()
+	return drv.version / 1000, drv.version % 1000 / 10, drv.path, err
+}
+
 // status is a failure that the driver reported.
 type status C.int
 
