@@ -129,6 +129,11 @@ type Config struct {
 	// Extras is how many of the caller's numbers are summed over the ranks with
 	// each step's norm. See Optimizer.Extras.
 	Extras int
+	// Weights and Grads, if set, hold the flat buffers, so that these can belong
+	// to another allocator. Each is Layout.Memory().Weights bytes of the device's
+	// memory that outlast the optimizer, and is cleared. Tensors are aligned only
+	// as far as its start is.
+	Weights, Grads device.Buffer
 	// Trace, if set, is called before a span of work is queued on a stream, and
 	// what it returns is called after. Both may queue work of their own there,
 	// such as an event. The names are "accumulate", "reduce", "norm", "update",

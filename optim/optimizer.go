@@ -126,7 +126,7 @@ func (o *Optimizer) agree(ctx context.Context) error {
 		return nil
 	}
 	cfg := o.cfg
-	cfg.Trace, cfg.NoOverlap = nil, false
+	cfg.Trace, cfg.NoOverlap, cfg.Weights, cfg.Grads = nil, false, device.Buffer{}, device.Buffer{}
 	text := fmt.Appendf(nil, "%v", cfg)
 	for _, t := range o.layout.tensors {
 		for _, n := range [...]int{t.Len(), t.width(), int(t.Type), t.Group, int(flag(t.Sparse))} {
@@ -195,16 +195,22 @@ func (o *Optimizer) overlaps() bool { return o.side != o.main }
 // allocate takes the memory that Layout.Memory counts, but for the sums of
 // micro-batches, which wait until there is a second.
 func (o *Optimizer) allocate(context.Context) error {
+	weights, grads := o.cfg.Weights, o.cfg.Grads
+	for _, given := range []device.Buffer{weights, grads} {
+		if need := o.layout.Memory(false).Weights; given.Len() > 0 && (given.Type() != device.Byte || given.Len() < need || given.Space() != o.dev.Space()) {
+			return fmt.Errorf("Config.Weights and Config.Grads must each be %d bytes of %v memory, and one is %v", need, o.dev.Space(), given)
+		}
+	}
 	o.buckets = make([]bucket, len(o.layout.buckets))
 	for i := range o.buckets {
 		b := &o.buckets[i]
 		b.Bucket = o.layout.buckets[i]
 		b.lo, b.hi = o.layout.slice(i, o.rank)
 		b.unwritten = len(b.Tensors)
-		b.weights = o.alloc(b.Type, b.Len)
+		b.weights = o.flat(&weights, b.Bucket)
 		if b.Sparse {
 			b.reduced = o.alloc(device.Float32, b.hi-b.lo)
-		} else if b.grads = o.alloc(b.Type, b.Len); b.Wire != b.Type {
+		} else if b.grads = o.flat(&grads, b.Bucket); b.Wire != b.Type {
 			b.sum = o.alloc(device.Float32, b.Len)
 		}
 		if b.Type.Half() {
@@ -231,6 +237,17 @@ func (o *Optimizer) allocate(context.Context) error {
 	}
 	o.openTables()
 	return nil
+}
+
+// flat returns zeroed memory for a bucket: the start of what is left of the caller's, if it gave any.
+func (o *Optimizer) flat(given *device.Buffer, b Bucket) device.Buffer {
+	if given.Len() == 0 {
+		return o.alloc(b.Type, b.Len)
+	}
+	taken := given.Slice(0, b.Len*b.Type.Size())
+	*given = given.Slice(taken.Len(), given.Len())
+	o.main.Zero(taken)
+	return taken.As(b.Type)
 }
 
 // prepareKernels makes one Norm and one Update for the whole model.
