@@ -25,6 +25,8 @@ type Options struct {
 	Out string
 	// Device is "cpu", "cuda", or "auto" or "": a GPU if the machine has one.
 	Device string
+	// GPU is the UUID of a GPU that the program has chosen itself. It overrides Device.
+	GPU string
 	// Identity holds settings that every rank must share. Ranks that differ are
 	// refused, and told where.
 	Identity map[string]string
@@ -63,7 +65,7 @@ type Group struct {
 // Ending ctx fails the group.
 func Join(ctx context.Context, o Options) (*Group, error) {
 	s, err := session.Join(ctx, session.Options{
-		Out: o.Out, Device: cmp.Or(o.Device, "auto"), Order: backend.Order, Identity: o.Identity, OwnProcess: !o.Embedded, Stops: o.Stops,
+		Out: o.Out, Device: cmp.Or(o.Device, "auto"), GPU: o.GPU, Order: backend.Order, Identity: o.Identity, OwnProcess: !o.Embedded, Stops: o.Stops,
 	})
 	if err != nil {
 		return nil, err

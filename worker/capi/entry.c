@@ -1,0 +1,79 @@
+// The functions of drover.h. Each checks for a fork before it enters Go, which a child would wait
+// for in vain. A handle is a number and not an address, so a stale one is merely unknown.
+#include <string.h>
+
+#include "_cgo_export.h"
+
+static drover_status refuse_child(void) {
+  static const char text[] = "Drover cannot be used in a forked child; call it from the process that joined, or start the child with exec";
+  host_set_error(text, strlen(text));
+  return DROVER_FORKED;
+}
+
+#define ENTER(call) return host_is_forked() ? refuse_child() : (drover_status)(call)
+#define ID(handle) ((uintptr_t)(handle))
+
+int drover_abi_version(void) { return DROVER_ABI_VERSION; }
+
+drover_status drover_join(int abi_version, const drover_options *options, drover_group **group, drover_place *place) {
+  ENTER(goJoin(abi_version, (drover_options *)options, (uintptr_t *)group, place));
+}
+drover_status drover_leave(drover_group *g, drover_status why, const char *message, int *exit_status) {
+  ENTER(goLeave(ID(g), why, (char *)message, exit_status));
+}
+drover_status drover_abort(drover_group *g, const char *message) { ENTER(goAbort(ID(g), (char *)message)); }
+drover_status drover_use_stream(drover_group *g, void *stream) { ENTER(goUseStream(ID(g), ID(stream))); }
+drover_status drover_sync(drover_group *g) { ENTER(goSync(ID(g))); }
+drover_status drover_alive(drover_group *g) { ENTER(goAlive(ID(g))); }
+drover_status drover_request(drover_group *g, int signal) { ENTER(goRequest(ID(g), signal)); }
+drover_status drover_vote(drover_group *g, drover_requests *requests) { ENTER(goVote(ID(g), requests)); }
+drover_status drover_log(drover_group *g, const drover_progress *progress) { ENTER(goLog(ID(g), (drover_progress *)progress)); }
+
+drover_status drover_run(drover_group *g, const drover_op *ops, size_t n) { ENTER(goRun(ID(g), (drover_op *)ops, n)); }
+drover_status drover_barrier(drover_group *g) { ENTER(goBarrier(ID(g))); }
+drover_status drover_all_reduce(drover_group *g, void *dst, const void *src, size_t count, drover_type type, drover_reduction reduction) {
+  return drover_run(g, &(drover_op){DROVER_ALL_REDUCE, type, reduction, 0, dst, src, count}, 1);
+}
+drover_status drover_reduce_scatter(drover_group *g, void *dst, const void *src, size_t count, drover_type type, drover_reduction reduction) {
+  return drover_run(g, &(drover_op){DROVER_REDUCE_SCATTER, type, reduction, 0, dst, src, count}, 1);
+}
+drover_status drover_all_gather(drover_group *g, void *dst, const void *src, size_t count, drover_type type) {
+  return drover_run(g, &(drover_op){DROVER_ALL_GATHER, type, DROVER_SUM, 0, dst, src, count}, 1);
+}
+drover_status drover_broadcast(drover_group *g, void *buffer, size_t count, drover_type type, int root) {
+  return drover_run(g, &(drover_op){DROVER_BROADCAST, type, DROVER_SUM, root, buffer, NULL, count}, 1);
+}
+
+drover_status drover_optimizer_flat_bytes(drover_group *g, const drover_config *config, size_t *bytes) {
+  ENTER(goFlatBytes(ID(g), (drover_config *)config, bytes));
+}
+drover_status drover_optimizer_new(drover_group *g, const drover_config *config, drover_optimizer **optimizer) {
+  ENTER(goNewOptimizer(ID(g), (drover_config *)config, (uintptr_t *)optimizer));
+}
+drover_status drover_optimizer_close(drover_optimizer *o) { ENTER(goCloseOptimizer(ID(o))); }
+drover_status drover_optimizer_tensor(drover_optimizer *o, int tensor, void **weight, void **grad) {
+  ENTER(goTensor(ID(o), tensor, (uintptr_t *)weight, (uintptr_t *)grad));
+}
+drover_status drover_optimizer_broadcast(drover_optimizer *o, int root) { ENTER(goBroadcast(ID(o), root)); }
+drover_status drover_optimizer_reload(drover_optimizer *o, const int *tensors, size_t n) { ENTER(goReload(ID(o), (int *)tensors, n)); }
+drover_status drover_optimizer_read(drover_optimizer *o, int tensor, float *dst) { ENTER(goRead(ID(o), tensor, dst)); }
+drover_status drover_optimizer_begin(drover_optimizer *o, int last) { ENTER(goBegin(ID(o), last)); }
+drover_status drover_optimizer_need(drover_optimizer *o, int tensor) { ENTER(goNeed(ID(o), tensor)); }
+drover_status drover_optimizer_ready(drover_optimizer *o, const int *tensors, size_t n) { ENTER(goReady(ID(o), (int *)tensors, n)); }
+drover_status drover_optimizer_step(drover_optimizer *o) { ENTER(goStep(ID(o))); }
+drover_status drover_optimizer_set(drover_optimizer *o, const drover_settings *settings, size_t n) {
+  ENTER(goSet(ID(o), (drover_settings *)settings, n));
+}
+drover_status drover_optimizer_loss_scale(drover_optimizer *o, float *dst) { ENTER(goLossScale(ID(o), dst)); }
+drover_status drover_optimizer_report(drover_optimizer *o, int ago, drover_report *report) { ENTER(goReport(ID(o), ago, report)); }
+
+drover_status drover_checkpoints_open(drover_optimizer *o, const char *out, int keep, int keep_every, drover_checkpoints **checkpoints) {
+  ENTER(goOpenCheckpoints(ID(o), (char *)out, keep, keep_every, (uintptr_t *)checkpoints));
+}
+drover_status drover_checkpoints_save(drover_checkpoints *c, int64_t step, const void *state, size_t bytes) {
+  ENTER(goSave(ID(c), step, (void *)state, bytes));
+}
+drover_status drover_checkpoints_wait(drover_checkpoints *c) { ENTER(goWait(ID(c))); }
+drover_status drover_checkpoints_load(drover_checkpoints *c, int64_t *step, void **state, size_t *bytes) {
+  ENTER(goLoad(ID(c), step, (uintptr_t *)state, bytes));
+}

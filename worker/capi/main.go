@@ -1,0 +1,10 @@
+// Capi is libdrover.so, the C interface to package worker. drover.h documents it,
+// and scripts/build-libdrover.sh builds it.
+//
+// Every entry point checks its arguments before it acts, so that a refused call
+// leaves the group sound, and none lets a panic out.
+package main
+
+import _ "github.com/drover-ml/drover/internal/gpus/nvmlshim" // A shared library may leave no symbol undefined.
+
+func main() {}
