@@ -1,0 +1,163 @@
+"""drover.h in ctypes. A test holds the structs to the header's layout."""
+
+import ctypes as ct
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._errors import UsageError, error_of
+
+ABI_VERSION = 1
+MAX_STATE_BYTES = 1 << 30
+TYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float64: 3,
+    torch.int32: 4,
+    torch.int64: 5,
+    torch.uint8: 6,
+}
+REDUCTIONS = {"sum": 0, "product": 1, "max": 2, "min": 3, "mean": 4}
+LAMB, ADAMW, SGD = range(3)
+
+_int, _ptr, _size, _text, _double = ct.c_int, ct.c_void_p, ct.c_size_t, ct.c_char_p, ct.c_double
+
+
+def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Options(ct.Structure):
+    _fields_ = (*_all(_text, "out device join secret"), ("stops", _int))
+
+
+class Place(ct.Structure):
+    _fields_ = _all(_int, "rank world local_rank gpu")
+
+
+class Requests(ct.Structure):
+    _fields_ = _all(_int, "checkpoint stop")
+
+
+class Progress(ct.Structure):
+    _fields_ = (
+        ("step", ct.c_int64),
+        *_all(_double, "loss lr grad_norm tokens_per_second"),
+        *_all(_int, "skipped evaluation"),
+        ("metrics", _size),
+        ("names", ct.POINTER(_text)),
+        ("values", ct.POINTER(_double)),
+    )
+
+
+class Tensor(ct.Structure):
+    _fields_ = (("name", _text), ("shape", ct.POINTER(ct.c_int64)), *_all(_int, "dimensions type settings"))
+
+
+class Settings(ct.Structure):
+    _fields_ = (
+        *_all(_double, "lr weight_decay beta1 beta2 eps momentum dampening"),
+        *_all(_int, "nesterov decay_after_momentum"),
+    )
+
+
+class Config(ct.Structure):
+    _fields_ = (
+        ("tensors", ct.POINTER(Tensor)),
+        ("tensor_count", _size),
+        ("settings", ct.POINTER(Settings)),
+        ("settings_count", _size),
+        *_all(_int, "rule always_adapt"),
+        *_all(_double, "grad_scale clip loss_scale"),
+        *_all(_int, "growth_interval shard_group reduce_fp32 skip_unused"),
+        ("bucket_bytes", _size),
+        *_all(_ptr, "weights grads"),
+        ("flat_bytes", _size),
+    )
+
+
+class Report(ct.Structure):
+    _fields_ = (*_all(_double, "grad_norm loss_scale"), ("applied", ct.c_int64), ("skipped", _int))
+
+
+_FUNCTIONS: dict[str, list[Any]] = {
+    "join": [_int, _ptr, _ptr, _ptr],
+    "leave": [_ptr, _int, _text, _ptr],
+    "use_stream": [_ptr, _ptr],
+    "alive": [_ptr],
+    "request": [_ptr, _int],
+    "vote": [_ptr, _ptr],
+    "log": [_ptr, _ptr],
+    "all_reduce": [_ptr, _ptr, _ptr, _size, _int, _int],
+    "all_gather": [_ptr, _ptr, _ptr, _size, _int],
+    "broadcast": [_ptr, _ptr, _size, _int, _int],
+    "barrier": [_ptr],
+    "optimizer_flat_bytes": [_ptr, _ptr, _ptr],
+    "optimizer_new": [_ptr, _ptr, _ptr],
+    "optimizer_close": [_ptr],
+    "optimizer_tensor": [_ptr, _int, _ptr, _ptr],
+    "optimizer_broadcast": [_ptr, _int],
+    "optimizer_reload": [_ptr, _ptr, _size],
+    "optimizer_read": [_ptr, _int, _ptr],
+    "optimizer_begin": [_ptr, _int],
+    "optimizer_need": [_ptr, _int],
+    "optimizer_ready": [_ptr, _ptr, _size],
+    "optimizer_step": [_ptr],
+    "optimizer_set": [_ptr, _ptr, _size],
+    "optimizer_loss_scale": [_ptr, _ptr],
+    "optimizer_report": [_ptr, _int, _ptr],
+    "checkpoints_open": [_ptr, _text, _int, _int, _ptr],
+    "checkpoints_save": [_ptr, ct.c_int64, _text, _size],
+    "checkpoints_wait": [_ptr],
+    "checkpoints_load": [_ptr, _ptr, _ptr, _ptr],
+}
+
+
+@functools.cache
+def library() -> ct.CDLL:
+    """Loads libdrover.so. Its functions then raise an `Error` instead of returning a status."""
+    path = os.environ.get("DROVER_LIBRARY") or str(Path(__file__).with_name("libdrover.so"))
+    try:
+        lib = ct.CDLL(path)
+    except OSError as error:
+        raise UsageError(f"{error}; install the package with pip, or name a libdrover.so in DROVER_LIBRARY") from None
+    if (found := lib.drover_abi_version()) != ABI_VERSION:
+        raise UsageError(f"{path} has version {found} of the C interface, and this package needs {ABI_VERSION}")
+    lib.drover_error.restype = _text
+
+    def check(status: int) -> None:
+        if status:
+            raise error_of(status, lib.drover_error().decode(errors="replace"))
+
+    for name, arguments in _FUNCTIONS.items():
+        function = getattr(lib, "drover_" + name)
+        function.argtypes, function.restype = arguments, check
+    return lib
+
+
+def load_cuda_libraries() -> None:
+    """Loads PyTorch's own copy of each library that it has yet to load, since Drover takes those it finds loaded."""
+    major = str(torch.version.cuda).partition(".")[0]
+    package = Path(torch.__file__).parent
+    folders = [package / "lib", *sorted(package.parent.glob("nvidia/*/lib")), Path(sys.prefix, "lib")]
+    for name in (f"libnvrtc.so.{major}", f"libcublasLt.so.{major}", "libnccl.so.2"):
+        try:
+            ct.CDLL(name, os.RTLD_NOLOAD)
+        except OSError:
+            # Failing that, the library makes its own search, and says what to install.
+            if found := next((folder / name for folder in folders if (folder / name).exists()), None):
+                ct.CDLL(str(found))
+
+
+def array(kind: Any, items: list[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def path_of(path: "str | os.PathLike[str] | None") -> bytes | None:
+    """Fixes a folder now, in case the script changes its working directory."""
+    return None if path is None else os.fsencode(os.path.abspath(path))
