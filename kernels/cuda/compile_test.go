@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"os"
@@ -12,9 +13,16 @@ import (
 	"github.com/drover-ml/drover/internal/nvrtc"
 )
 
-// Set DROVER_TEST_CUBINS to a folder to keep the machine code, for cuobjdump.
+// Set DROVER_TEST_CUBINS to a folder to keep the machine code, for cuobjdump, and
+// DROVER_TEST_ARCHS to other compute capabilities, such as 80,120.
 func TestEveryFileCompilesWithoutWarnings(t *testing.T) {
 	compiler := cudatest.Compiler(t)
+	archs := []int{86, 90}
+	if list := os.Getenv("DROVER_TEST_ARCHS"); list != "" {
+		if err := json.Unmarshal([]byte("["+list+"]"), &archs); err != nil {
+			t.Fatalf("DROVER_TEST_ARCHS is %q; want a list such as 80,120", list)
+		}
+	}
 	files, _ := fs.Glob(sources, "*.cu")
 	for _, file := range files {
 		units := []unit{{file: file}}
@@ -25,7 +33,7 @@ func TestEveryFileCompilesWithoutWarnings(t *testing.T) {
 			units = []unit{{file, device.BFloat16, 0, 64, false}, {file, device.Float16, 0, 80, false}}
 		}
 		for _, u := range units {
-			for _, arch := range []int{80, 90} {
+			for _, arch := range archs {
 				name := fmt.Sprintf("%s-%v-%d-sm%d", file, u.dtype, u.width, arch)
 				t.Run(name, func(t *testing.T) {
 					t.Parallel()

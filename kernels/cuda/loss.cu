@@ -4,9 +4,12 @@
 
 typedef Packet<TYPE, LANES> P;
 
+// Only these GPUs run 2,048 threads on a multiprocessor.
+constexpr int BLOCKS = __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10 ? 2 : 1;
+
 // cross_entropy has a block for each row. It reads each logit once and writes its gradient: the first
 // `held` logits of the row wait in shared memory for the softmax's denominator, and only the rest are read again.
-KERNEL(1024, 2) cross_entropy(loss_args a) {
+KERNEL(1024, BLOCKS) cross_entropy(loss_args a) {
   constexpr int BATCH = 2;
   extern __shared__ uint4 held[];
   __shared__ float tops[32];
