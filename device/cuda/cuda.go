@@ -19,6 +19,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/drover-ml/drover/device"
@@ -33,6 +34,7 @@ type Device struct {
 	limits  Limits
 	main    *Stream
 	memory  *memory
+	closed  atomic.Bool
 }
 
 // Limits is what a kernel's launch must fit.
@@ -135,6 +137,7 @@ func (d *Device) Do(f func() error) error {
 
 // Close implements device.Device.
 func (d *Device) Close() error {
+	d.closed.Store(true)
 	var err error
 	if d.main != nil {
 		err = d.main.release()

@@ -101,6 +101,14 @@ func TestGPUPoolReportsMisuse(t *testing.T) {
 	}
 }
 
+func TestGPUDeferredFreesMayFollowClose(t *testing.T) {
+	dev := cudatest.Open(t)
+	x := must(dev.Alloc(device.Float32, 100))
+	if err := errors.Join(dev.Close(), dev.Free(x, dev.Stream())); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestGPUFailureSticksAndSpreadsThroughEvents(t *testing.T) {
 	dev := cudatest.Open(t)
 	side, e := must(dev.NewStream()), must(dev.NewEvent())

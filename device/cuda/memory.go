@@ -123,7 +123,7 @@ func (d *Device) alloc(t device.DType, n int, space device.Space) (device.Buffer
 // Free implements device.Device. It reports a second Free of a buffer, and a
 // write past a buffer's end.
 func (d *Device) Free(b device.Buffer, users ...device.Stream) error {
-	if b.Len() == 0 {
+	if b.Len() == 0 || d.closed.Load() { // Close freed everything, and destroyed the main stream
 		return nil
 	}
 	var fences []pool.Fence
