@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"testing"
+
+	"github.com/drover-ml/drover/device/cuda"
 )
 
 // A block that has as many tensors between publishing and resolving as lamb_norms.cuh has room for would overwrite one.
@@ -109,6 +111,22 @@ func TestScheduleWritesEveryChunkOnceAndNeverDeadlocks(t *testing.T) {
 		}
 		if _, err := follow(random, sizes, blocks, places); err != nil {
 			t.Fatalf("seed %d, %d blocks of %d places, tensors %v: %v", seed, blocks, places, sizes, err)
+		}
+	}
+}
+
+func TestScheduleSuitsOtherGPUs(t *testing.T) {
+	const d = 768
+	sizes := []int{50257 * d, 1024 * d, 3 * d * d, d * d, 4 * d * d, 4 * d * d, d, 1}
+	for name, limits := range map[string]cuda.Limits{
+		"a seventh of an A100": {Multiprocessors: 14, SharedBytes: 163 << 10},
+		"A100":                 {Multiprocessors: 108, SharedBytes: 163 << 10},
+		"RTX 3060":             {Multiprocessors: 28, SharedBytes: leastSharedBytes},
+		"RTX 5090":             {Multiprocessors: 170, SharedBytes: leastSharedBytes},
+		"B200":                 {Multiprocessors: 148, SharedBytes: 227 << 10},
+	} {
+		if _, err := follow(rand.New(rand.NewPCG(1, 0)), sizes, limits.Multiprocessors, registerPlaces+sharedPlaces(limits)); err != nil {
+			t.Errorf("%s: %v", name, err)
 		}
 	}
 }

@@ -80,11 +80,15 @@ func (s *Set) NewUpdate(spec kernels.UpdateSpec) (kernels.Update, error) {
 // registerPlaces is how many chunks fit beside a thread's working registers; one more spills.
 const registerPlaces = 6
 
+const placeBytes = 4 * C.CHUNK
+
+// sharedPlaces returns how many chunks fit in a block's shared memory, beside its Norms.
+func sharedPlaces(limits cuda.Limits) int { return (limits.SharedBytes - 2048) / placeBytes }
+
 func (u *update) prepareLAMB(whole []tensor) {
-	const placeBytes, staticBytes = 4 * C.CHUNK, 2048
-	sharedPlaces := (u.set.limits.SharedBytes - staticBytes) / placeBytes
-	u.lamb = u.kernel(lambUnit, "lamb", C.CHUNK_THREADS, sharedPlaces*placeBytes)
-	plan := schedule(whole, u.set.limits.Multiprocessors, registerPlaces+sharedPlaces)
+	shared := sharedPlaces(u.set.limits)
+	u.lamb = u.kernel(lambUnit, "lamb", C.CHUNK_THREADS, shared*placeBytes)
+	plan := schedule(whole, u.set.limits.Multiprocessors, registerPlaces+shared)
 	u.lambBlocks = len(plan.starts)
 	u.args.ops, u.args.starts = upload(&u.tables, plan.ops), upload(&u.tables, plan.starts)
 	u.args.published = reserve[[2]uint64](&u.tables, plan.parts)
