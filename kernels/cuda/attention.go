@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"fmt"
+	"log/slog"
 
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/device/cuda"
@@ -32,6 +33,12 @@ var (
 	backwardQueries = pass{"backward_queries", "QUERY", 2, 1, 4}
 	backwardKeys    = pass{"backward_keys", "KEY", 2, 1, 3}
 )
+
+// sharedBytes returns the size of Place in attention.cu, with room to align it.
+func (p pass) sharedBytes(headWidth int) int {
+	tileBytes := ceilDiv(headWidth, tileTokens) * tileTokens * tileTokens * 2
+	return p.owned*p.groups*tileBytes + stages*(2*tileBytes+1024) + 1024
+}
 
 func attentionDefines(u unit) string {
 	defines := fmt.Sprintf("HEAD=%d STAGES=%d", u.width, stages)
@@ -77,6 +84,11 @@ func (s *Set) attentionUnit(a kernels.Attention, gradients ...device.Buffer) uni
 	if aligned && a.Out.Type().Half() && a.HeadWidth <= widestHead {
 		return unit{file: "attention.cu", dtype: a.Out.Type(), width: a.HeadWidth, portable: s.portable}
 	}
+	if a.Out.Type().Half() && !s.warnedOfPlain {
+		s.warnedOfPlain = true
+		slog.Warn("attention cannot use the tensor cores, and is many times slower; it needs aligned heads whose width is a multiple of 8, up to 128",
+			"head_width", a.HeadWidth)
+	}
 	return unit{file: "attention_plain.cu", dtype: a.Out.Type(), width: a.HeadWidth}
 }
 
@@ -86,9 +98,6 @@ func (s *Set) attend(u unit, p pass, args *C.attention_args) {
 		launch(s, u, p.name, cuda.Grid{X: ceilDiv(heads*context, 4), Threads: 128}, args)
 		return
 	}
-	// The layout of Place in attention.cu, and room to align it.
-	tileBytes := ceilDiv(u.width, tileTokens) * tileTokens * tileTokens * 2
-	sharedBytes := p.owned*p.groups*tileBytes + stages*(2*tileBytes+1024) + 1024
 	grid := cuda.Grid{X: heads * ceilDiv(context, p.groups*tileTokens), Threads: 128 * p.groups}
-	cuda.Launch(s.stream, s.kernel(u, p.name, grid.Threads, sharedBytes).Kernel, grid, args)
+	cuda.Launch(s.stream, s.kernel(u, p.name, grid.Threads, p.sharedBytes(u.width)).Kernel, grid, args)
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/device/cuda"
 	"github.com/drover-ml/drover/internal/cublas"
+	"github.com/drover-ml/drover/internal/nvrtc"
 	"github.com/drover-ml/drover/kernels"
 )
 
@@ -37,6 +38,7 @@ type Set struct {
 	// blas is made by the first MatMul, so that an optimizer alone needs no cuBLAS.
 	blas          *cublas.Handle
 	blasWorkspace device.Buffer
+	warnedOfPlain bool
 	portable      bool // leave Hopper's own instructions unused, so that a test there covers other GPUs' code
 }
 
@@ -59,7 +61,13 @@ func New(dev *cuda.Device) (*Set, error) {
 // same Choices compute the same bits.
 func (s *Set) Choices() string {
 	text := fmt.Sprintf("%s, %d multiprocessors", s.dev.Name(), s.limits.Multiprocessors)
-	if lib, err := loadBLAS(); err == nil {
+	driver, _, _, _ := cuda.DriverVersion() // the device is open, so the driver has loaded
+	// The compiler decides which products are fused into sums, and by a kernel's
+	// registers into how many parts a sum is cut.
+	if compiler, err := nvrtc.Load(driver); err == nil {
+		text += ", NVRTC " + compiler.Version
+	}
+	if lib, err := cublas.Load(driver); err == nil {
 		text += ", cuBLASLt " + lib.Version
 	}
 	return text

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/drover-ml/drover/device"
@@ -21,6 +22,13 @@ func open(t *testing.T) (device.Device, *Set) {
 		}
 	})
 	return dev, set
+}
+
+func TestGPUChoicesNameTheLibraries(t *testing.T) {
+	_, set := open(t)
+	if got := set.Choices(); !strings.Contains(got, "NVRTC 1") || !strings.Contains(got, "cuBLASLt 1") {
+		t.Errorf("the choices are %q", got)
+	}
 }
 
 func TestGPUArrays(t *testing.T) {

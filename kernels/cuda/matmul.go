@@ -70,16 +70,12 @@ func fuses(a *kernels.MatMul) bool {
 	return rowsUnit("", widths, a.Out, a.A, a.B, a.Bias, a.Add, a.GELU).lanes > 1 && optional(a.Add) != a.Out.Ptr()
 }
 
-func loadBLAS() (*cublas.Library, error) {
-	major, _, _, err := cuda.DriverVersion()
-	if err != nil {
-		return nil, err
-	}
-	return cublas.Load(major)
-}
-
 func (s *Set) openBLAS() error {
-	lib, err := loadBLAS()
+	driver, _, _, err := cuda.DriverVersion()
+	if err != nil {
+		return err
+	}
+	lib, err := cublas.Load(driver)
 	if err != nil {
 		return err
 	}
