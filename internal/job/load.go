@@ -62,7 +62,7 @@ func readFile(path string) ([]byte, error) {
 	case errors.Is(err, syscall.EISDIR):
 		return nil, fmt.Errorf("%w, not a config; a job resumes when it is given its config again", err)
 	case bytes.HasPrefix(raw, []byte("\x7fELF")):
-		return nil, fmt.Errorf("this is a program, not a config; a trainer of your own goes after two dashes: launcher [flags] -- %s ...", path)
+		return nil, fmt.Errorf("this is a program, not a config; a trainer of your own goes after two dashes: launcher [flags] -- %s [ARG ...]", path)
 	}
 	return raw, err
 }
