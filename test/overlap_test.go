@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"flag"
 	"fmt"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -144,9 +145,11 @@ type overlapPlan struct {
 }
 
 func (r *overlapRig) plan(args ...string) (p overlapPlan) {
-	text := harness.Launch(r.t, slices.Concat([]string{"plan", "-json", "-np", "2"}, r.job, args)...).WantExit(0).Stdout()
-	if err := json.Unmarshal([]byte(text), &p); err != nil {
-		r.t.Fatal(err)
+	// Not through the harness, which would log all this JSON if the target is missed.
+	cmd := exec.CommandContext(r.t.Context(), harness.Launcher(r.t), slices.Concat([]string{"plan", "-json", "-np", "2"}, r.job, args)...)
+	text, err := cmd.CombinedOutput()
+	if err != nil || json.Unmarshal(text, &p) != nil {
+		r.t.Fatalf("launcher plan: %v: %.500s", err, text)
 	}
 	return p
 }
