@@ -2,14 +2,17 @@ package test
 
 import (
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -47,6 +50,7 @@ func TestMeasureOverlap(t *testing.T) {
 	rig.job = append([]string{harness.WriteFile(t, filepath.Join(dir, "train.yaml"), overlapJob)}, strings.Fields(*overlapKeys)...)
 	open, slow := harness.NewNetwork(t, 2), harness.NewNetwork(t, 2)
 
+	harness.Launcher(t) // built before anything is timed
 	free := rig.train(open, true)
 	sent := rig.plan().SentBytes
 	bitsPerSecond := int64(8 * float64(sent) / (*overlapLoad * free / 1000))
@@ -74,7 +78,7 @@ hidden                 %6.0f %%    %6.0f %%`, float64(sent)/1e6, float64(bitsPer
 
 	switch {
 	case off-free < (predictedOff-free)/2:
-		t.Error("the slow link cost far less than its rate implies, so this measures nothing; is the machine idle?")
+		t.Error("the slow link cost far less than its rate implies, so this measures nothing")
 	case hidden < 0.7:
 		t.Errorf("%.0f%% of the communication is hidden, and the target is 70%%", 100*hidden)
 	}
@@ -102,8 +106,42 @@ func coresOfTwoHosts(t *testing.T) (cores [2]string) {
 	return cores
 }
 
-// train returns the median step of one run, in milliseconds.
-func (r *overlapRig) train(network *harness.Network, overlap bool) float64 {
+// othersShare returns how much of the two cores went to other programs while f ran.
+func (r *overlapRig) othersShare(f func()) float64 {
+	seconds := func() float64 { // in user mode, which leaves out the kernel's work on our packets
+		stat, err := os.ReadFile("/proc/stat")
+		var ours unix.Rusage
+		if err := errors.Join(err, unix.Getrusage(unix.RUSAGE_CHILDREN, &ours)); err != nil {
+			r.t.Fatal(err)
+		}
+		total := -float64(ours.Utime.Nano()) / 1e9
+		for line := range strings.Lines(string(stat)) {
+			var core string
+			var user, nice float64 // in hundredths of a second
+			if n, _ := fmt.Sscanf(line, "cpu%s %f %f", &core, &user, &nice); n == 3 && line[3] != ' ' && slices.Contains(r.cores[:], core) {
+				total += (user + nice) / 100
+			}
+		}
+		return total
+	}
+	start, before := time.Now(), seconds()
+	f()
+	return (seconds() - before) / 2 / time.Since(start).Seconds()
+}
+
+// train returns the median step, in milliseconds, of a run that had the cores to itself.
+func (r *overlapRig) train(network *harness.Network, overlap bool) (ms float64) {
+	const quiet = 0.05
+	for deadline := time.Now().Add(5 * time.Minute); time.Now().Before(deadline); {
+		if r.othersShare(func() { time.Sleep(time.Second) }) < quiet && r.othersShare(func() { ms = r.trainOnce(network, overlap) }) < quiet {
+			return ms
+		}
+	}
+	r.t.Fatalf("other programs kept cores %v busy for five minutes", r.cores)
+	return 0
+}
+
+func (r *overlapRig) trainOnce(network *harness.Network, overlap bool) float64 {
 	t := r.t
 	out, join := t.TempDir(), network.Hosts[0].JoinAddr()
 	var launchers []*harness.Process
