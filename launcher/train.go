@@ -115,6 +115,7 @@ func train(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	defer console.monitor.Close()
 	if hosts == nil {
 		local.Signals, local.Warnings = signals, console.held
+		local.UseOut = console.monitor.UseOut
 		return cluster.Run(ctx, j, local)
 	}
 	self, err := os.Executable()

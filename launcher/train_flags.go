@@ -105,6 +105,10 @@ func (f *trainFlags) job(flags *flag.FlagSet) (j cluster.Job, hosts []remote.Hos
 		}
 	case given["H"]:
 		hosts, err = remote.ParseHosts(f.hostList)
+		// DeepSpeed's -H is a file, whose name could pass for a host's.
+		if info, statErr := os.Stat(f.hostList); statErr == nil && info.Mode().IsRegular() {
+			hosts, err = nil, fmt.Errorf("-H takes hosts, and %s is a file: give -hostfile %[1]s, or for a host of that name, %[1]s:SLOTS", f.hostList)
+		}
 	case f.nnodes > 1 && j.Secret == nil:
 		err = errors.New("a job on several hosts needs a secret: " + rendezvous.SecretRemedy)
 	}

@@ -214,6 +214,13 @@ func TestExampleEmbedding(t *testing.T) {
 
 	e.testWaysToStart(whole)
 	e.refuses("embedding.words=1001", "embedding.words=1001", "multiple")
+
+	// The launcher learns the run's folder from the trainer, unless it is given another.
+	if curves, _ := os.ReadDir(filepath.Join(whole.Out, "tensorboard")); len(curves) == 0 {
+		t.Error("there are no files for TensorBoard")
+	}
+	p, _ := e.start([]string{harness.Launcher(t), "-out", "elsewhere", "--"}, "here", "steps=1")
+	p.WantExit(0).WantOutput("leave out -out")
 }
 
 // The GPT is the third example. All that it takes from internal/ is the reader of a file format.

@@ -85,6 +85,9 @@ type Local struct {
 	Signals <-chan os.Signal
 	// Seat is set on a host that was started from a list, and has no Job.Join.
 	Seat *Seat
+	// UseOut, if set, is told the folder for logs and events, which a program may
+	// name only when it joins.
+	UseOut func(dir string)
 }
 
 // Console is where the user watches. Its methods are called from many goroutines.

@@ -34,6 +34,12 @@ func (h *host) adopt(dir string) (events string, err error) {
 		if len(h.locks) == 0 {
 			h.Out = dir
 			h.logs.SetDir(dir)
+			if h.UseOut != nil {
+				h.UseOut(dir)
+			}
+		} else {
+			h.Console.Show(metrics.Warning{Text: fmt.Sprintf(
+				"the program's own folder is %s, but logs and events go to %s; leave out -out to have them together", dir, h.Out)})
 		}
 		h.locks[dir] = lock
 	}

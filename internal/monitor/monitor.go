@@ -30,7 +30,7 @@ const (
 // Options say what a monitor does. The zero value shows events and no more.
 type Options struct {
 	// Out is the run's folder, for TensorBoard's files. Only one monitor of a job
-	// should have it; empty writes none.
+	// should have it; empty writes none until UseOut.
 	Out string
 	// NoTensorBoard writes none either.
 	NoTensorBoard bool
@@ -56,6 +56,8 @@ type Monitor struct {
 
 	mu    sync.Mutex
 	board *tensorboard.Writer // nil if off, failed or closed
+	// wantsOut is set while TensorBoard's files wait for a folder.
+	wantsOut bool
 
 	stop      chan struct{}
 	tasks     sync.WaitGroup
@@ -87,14 +89,24 @@ func Open(o Options) (*Monitor, error) {
 	if m.exporter != nil {
 		m.Print("serving metrics at " + m.exporter.url)
 	}
-	if o.Out != "" && !o.NoTensorBoard {
-		m.board = tensorboard.New(filepath.Join(o.Out, "tensorboard"))
+	if !o.NoTensorBoard {
+		m.wantsOut = true
+		m.UseOut(o.Out)
 		m.tasks.Go(func() { m.every(flushEvery, func() { m.withBoard((*tensorboard.Writer).Flush) }) })
 	}
 	if len(o.GPUs) > 0 {
 		m.tasks.Go(func() { m.readGPUs(o.GPUs) })
 	}
 	return m, nil
+}
+
+// UseOut names the run's folder, for a monitor that was opened without one.
+func (m *Monitor) UseOut(dir string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.wantsOut && dir != "" {
+		m.board, m.wantsOut = tensorboard.New(filepath.Join(dir, "tensorboard")), false
+	}
 }
 
 func (m *Monitor) every(interval time.Duration, do func()) {
