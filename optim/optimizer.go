@@ -30,8 +30,9 @@ type Optimizer struct {
 	runner *plan.Runner
 
 	// life bounds the communication that is queued, and so outlasts the call.
-	life context.Context
-	end  context.CancelCauseFunc
+	life     context.Context
+	end      context.CancelCauseFunc
+	lifeFrom <-chan struct{} // of New's context, which needs no other watch
 	// side carries the buckets. It is the main stream if nothing is to overlap.
 	side    device.Stream
 	handoff device.Event // recorded on one stream and at once awaited by the other
@@ -106,6 +107,7 @@ func New(ctx context.Context, dev device.Device, set Kernels, comm *collective.C
 		}
 	}
 	o.life, o.end = context.WithCancelCause(ctx)
+	o.lifeFrom = ctx.Done()
 	o.open(dev, cfg, o.layout.totals, groupOf)
 	o.side, o.hostExtras = o.main, make([]hostExtra, cfg.Extras)
 	for _, stage := range []func(context.Context) error{o.agree, o.connect, o.allocate, o.prepareKernels} {
@@ -196,10 +198,8 @@ func (o *Optimizer) overlaps() bool { return o.side != o.main }
 // micro-batches, which wait until there is a second.
 func (o *Optimizer) allocate(context.Context) error {
 	weights, grads := o.cfg.Weights, o.cfg.Grads
-	for _, given := range []device.Buffer{weights, grads} {
-		if need := o.layout.Memory(false).Weights; given.Len() > 0 && (given.Type() != device.Byte || given.Len() < need || given.Space() != o.dev.Space()) {
-			return fmt.Errorf("Config.Weights and Config.Grads must each be %d bytes of %v memory, and one is %v", need, o.dev.Space(), given)
-		}
+	if err := o.checkGiven(weights, grads); err != nil {
+		return err
 	}
 	o.buckets = make([]bucket, len(o.layout.buckets))
 	for i := range o.buckets {
@@ -236,6 +236,20 @@ func (o *Optimizer) allocate(context.Context) error {
 		}
 	}
 	o.openTables()
+	return nil
+}
+
+// checkGiven checks the caller's memory for the flat buffers.
+func (o *Optimizer) checkGiven(weights, grads device.Buffer) error {
+	need := o.layout.Memory(false).Weights
+	for _, b := range []device.Buffer{weights, grads} {
+		if b.Len() > 0 && (b.Type() != device.Byte || b.Len() < need || b.Space() != o.dev.Space() || uintptr(b.Ptr())%4 != 0) {
+			return fmt.Errorf("Config.Weights and Config.Grads must each be %d bytes of %v memory, aligned to 4 or more, and one is %v at %p", need, o.dev.Space(), b, b.Ptr())
+		}
+	}
+	if w, g := uintptr(weights.Ptr()), uintptr(grads.Ptr()); weights.Len() > 0 && grads.Len() > 0 && max(w, g)-min(w, g) < uintptr(need) {
+		return errors.New("Config.Weights and Config.Grads overlap; give each its own memory")
+	}
 	return nil
 }
 

@@ -75,6 +75,7 @@ func (o *Optimizer) pieces(part func(bucket, rank int) (lo, hi int)) []Piece {
 // weights in Pieces. It is collective. A dynamic loss scale carries on from the
 // state's if it has one; a fixed one stays as the config has it.
 func (o *Optimizer) Restore(ctx context.Context, state State) error {
+	defer o.unbound(ctx, o.bound(ctx))
 	if err := o.setState(ctx, state); err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -158,5 +159,28 @@ func TestLongMasterWeightsComeBackExactly(t *testing.T) {
 			}
 			return err
 		})
+	})
+}
+
+func TestFlatBuffersInTheCallersMemory(t *testing.T) {
+	onRanks(t, 2, func(ctx context.Context, r *rank) error {
+		j := newJob(optim.LAMB)
+		layout, err := optim.NewLayout(j.tensors, j.cfg, r.world)
+		if err != nil {
+			return err
+		}
+		n := layout.Memory(false).Weights
+		memory := device.Of(slices.Repeat([]int32{-1}, n)).As(device.Byte) // NaN in every type, should padding be left as it is
+		j.cfg.Weights = memory.Slice(0, n)
+		for want, grads := range map[string]device.Buffer{
+			"must each be": memory.Slice(n, 2*n-4), "aligned": memory.Slice(n+2, 3*n), "overlap": memory.Slice(n-4, 3*n),
+		} {
+			j.cfg.Grads = grads
+			if _, err := optim.New(ctx, r.dev, r.set, r.comm, j.tensors, j.cfg); err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("got %v, want an error with %q", err, want)
+			}
+		}
+		j.cfg.Grads = memory.Slice(n, 2*n)
+		return j.check(ctx, r)
 	})
 }

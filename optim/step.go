@@ -12,17 +12,36 @@ import (
 // may have none. It is collective.
 //
 // It waits for the device, within ctx, only if the host is ReportsKept steps
-// ahead, to exchange sparse rows, or as Config.SkipUnused says. If it fails it
+// ahead, to exchange sparse rows, or as Config.SkipUnused says. On a CPU it does
+// the work, and so waits for the other ranks, within ctx too. If it fails it
 // aborts the Comm, so that the other ranks do not wait for this one.
 func (o *Optimizer) Step(ctx context.Context) error {
+	watch := o.bound(ctx)
 	if at, err := o.nextSlot(ctx); err == nil {
 		o.step(ctx, at)
 	}
+	o.unbound(ctx, watch)
 	o.fail(o.side.Err())
 	if o.failure() != nil && o.comm != nil && o.update != nil {
 		o.comm.Abort(o.err)
 	}
 	return o.err
+}
+
+// bound has the end of ctx end the optimizer's communication, until unbound. A
+// CPU's main stream runs in the caller, which would otherwise wait for its peers
+// for as long as the optimizer lives.
+func (o *Optimizer) bound(ctx context.Context) (watch func() bool) {
+	if o.comm == nil || o.dev.Space() == device.GPU || ctx.Done() == nil || ctx.Done() == o.lifeFrom {
+		return nil
+	}
+	return context.AfterFunc(ctx, func() { o.end(context.Cause(ctx)) })
+}
+
+func (o *Optimizer) unbound(ctx context.Context, watch func() bool) {
+	if watch != nil && !watch() {
+		o.fail(context.Cause(ctx))
+	}
 }
 
 func (o *Optimizer) step(ctx context.Context, at *slot) {

@@ -75,3 +75,41 @@ func (w *watched) Copy(dst, src device.Buffer) {
 	w.copies++
 	w.HostStream.Copy(dst, src)
 }
+
+// A CPU's main stream runs in the caller, which so waits for the other ranks.
+func TestCallsOnACPUEndWithTheirContextIfAPeerIsAway(t *testing.T) {
+	j := newJob(optim.LAMB)
+	for name, call := range map[string]func(context.Context, *optim.Optimizer) error{
+		"Step":    func(ctx context.Context, o *optim.Optimizer) error { return o.Step(ctx) },
+		"Init":    func(ctx context.Context, o *optim.Optimizer) error { return o.Init(ctx, initWeights) },
+		"Restore": func(ctx context.Context, o *optim.Optimizer) error { return o.Restore(ctx, optim.State{}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			ready, returned := make(chan struct{}), make(chan struct{})
+			onRanks(t, 2, func(ctx context.Context, r *rank) error {
+				return r.with(ctx, j.tensors, j.cfg, func(o *optim.Optimizer) error {
+					if r.id == 1 {
+						close(ready)
+						select {
+						case <-returned:
+							return nil
+						case <-time.After(20 * time.Second):
+							return errors.New("rank 0 is still waiting")
+						}
+					}
+					defer close(returned)
+					select {
+					case <-ready: // the abort must not reach the peer's New
+					case <-ctx.Done():
+					}
+					short, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+					defer cancel()
+					if err := call(short, o); !errors.Is(err, context.DeadlineExceeded) {
+						t.Errorf("got %v", err)
+					}
+					return nil
+				})
+			})
+		})
+	}
+}

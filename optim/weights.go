@@ -24,6 +24,7 @@ func (o *Optimizer) Init(ctx context.Context, fill func(tensor, first int, dst [
 	if err := o.failure(); err != nil {
 		return err
 	}
+	defer o.unbound(ctx, o.bound(ctx))
 	const runElements = stagingElements / 64
 	var runs []Piece
 	total := 0
@@ -133,6 +134,7 @@ func (o *Optimizer) ReadMaster(ctx context.Context, i int, dst []float32) error 
 	if err := o.failure(); err != nil || p.len == 0 {
 		return err
 	}
+	defer o.unbound(ctx, o.bound(ctx))
 	o.adoptWeights()
 	o.Need(i)
 	whole := o.Weight(i)
@@ -178,6 +180,7 @@ func (o *Optimizer) readShards(ctx context.Context, i int, dst []float32) (err e
 // Ratios waits for the steps queued so far, and returns each tensor's trust ratio
 // in the last one applied. It is 1 where none applies. It is collective.
 func (o *Optimizer) Ratios(ctx context.Context) ([]float32, error) {
+	defer o.unbound(ctx, o.bound(ctx))
 	ratios := make([]float32, len(o.layout.tensors))
 	if o.cfg.Rule == LAMB {
 		mine := make([]float32, len(o.parts))
