@@ -228,7 +228,13 @@ func (b *board) publish(s state) {
 }
 
 // repeat sends the state again, if that is due. It also finds those who have ended.
-func (b *board) repeat() {
+func (b *board) repeat() { b.repeatTo(true) }
+
+// greetSeed is repeat for the -join address alone. A launcher that has replaced the
+// one there answers gossip in its name, and knows of nobody until it is told.
+func (b *board) greetSeed() { b.repeatTo(false) }
+
+func (b *board) repeatTo(all bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	now := b.clock.Now()
@@ -239,7 +245,7 @@ func (b *board) repeat() {
 	seed := b.contact(b.seed)
 	for _, c := range b.peers {
 		left := c.state != nil && c.state.Left
-		if due && (!left || c == seed) {
+		if due && (all && !left || c == seed) {
 			c.kick()
 		}
 	}

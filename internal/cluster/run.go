@@ -140,6 +140,8 @@ func (h *host) watch(r *roster) (*report, error) {
 		case condition == supervise.Suspect, len(r.Seats) < h.Hosts, slices.ContainsFunc(v, func(p peer) bool { return p.gone == nil && p.state != nil && p.state.Waiting }):
 			// A launcher may have died, or come back.
 			h.board.repeat()
+		case slices.ContainsFunc(r.Seats[:min(2, len(r.Seats))], func(s seat) bool { return s.Card.ID == h.me.Card.ID }):
+			h.board.greetSeed() // Of two hosts, at least one is not the seed.
 		}
 		if err := h.wait(); err != nil {
 			return nil, err
