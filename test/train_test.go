@@ -319,6 +319,22 @@ func TestAJobThatBlowsUpStopsAndSaysSinceWhen(t *testing.T) {
 	j.hasWeightsOf(trained(t, 2))
 }
 
+func TestTheStepThatBlowsTheWeightsUpDoesNotPushOutTheLastGoodCheckpoint(t *testing.T) {
+	undisturbed := trained(t, 2)
+	// Step 11 has a finite gradient and is due a checkpoint. Only a later step, or
+	// else the last evaluation, shows what its update did.
+	for steps, status := range map[string]int{"steps=1000": 1, "steps=11": 0} {
+		j := newTraining(t, "checkpoint.keep=1")
+		j.finish(2, "steps=10")
+		j.start(2, steps, "optimizer.lr=1e30", "checkpoint.every=1").WantExit(status)
+		j.finish(2, "-resume-from=10", "checkpoint.every=1")
+		j.hasWeightsOf(undisturbed)
+		if kept, _ := filepath.Glob(j.path("checkpoints", "step-*")); len(kept) != 1 {
+			t.Errorf("a sound run with keep: 1 left %v", kept)
+		}
+	}
+}
+
 // traced checks the timeline of a job of two ranks.
 func (j *training) traced() {
 	t := j.t

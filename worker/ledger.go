@@ -49,6 +49,8 @@ type ledger struct {
 	failed       chan struct{}
 	failure      error // set before failed closes
 	stopped      sync.WaitGroup
+	// evalFailed says that the last validation loss was not finite. Read it after flush.
+	evalFailed bool
 
 	mu        sync.Mutex
 	published int // the last step
@@ -194,6 +196,9 @@ func (l *ledger) publishStep(ctx context.Context, e *entry) error {
 			return err
 		}
 	}
+	if !e.skipped {
+		l.saver.Applied(e.step)
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.published, l.clock = e.step, e.clock
@@ -232,6 +237,7 @@ func (l *ledger) publishEval(ctx context.Context, e *entry) error {
 	if err := l.group.control.Do(ctx, collective.AllReduce(device.Of(e.sums), device.Of(e.sums), collective.Sum)); err != nil {
 		return err
 	}
+	l.evalFailed = !finite(e.sums[0])
 	return l.group.emit(metrics.Eval{
 		Step: int64(e.step), ValLoss: metrics.Float(e.sums[0] / e.tokens), Metrics: l.ownMetrics(e), Seconds: e.took.Seconds(),
 	})

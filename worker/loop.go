@@ -3,6 +3,7 @@ package worker
 import (
 	"errors"
 	"fmt"
+	"math"
 	"path/filepath"
 	"syscall"
 	"time"
@@ -130,12 +131,14 @@ func (t *trainer) train() error {
 		// nothing new to save.
 		due := every(t.step, t.cfg.Checkpoint.Every.Steps) && late.skippedRun < 2
 		if due || late.save || every(t.step, t.cfg.Checkpoint.KeepEvery) {
-			if err := t.save(); err != nil {
+			if err := t.save(true); err != nil {
 				return err
 			}
 		}
 	}
 }
+
+func finite(x float64) bool { return !math.IsNaN(x) && !math.IsInf(x, 0) }
 
 func every(step, interval int) bool { return interval > 0 && step%interval == 0 }
 
@@ -349,11 +352,14 @@ func (t *trainer) writeTrace() error {
 	return t.timeline.endTrace(t.group.Context(), t.group.control, filepath.Join(t.cfg.Out, traceName))
 }
 
-// save begins a checkpoint of the step just queued.
-func (t *trainer) save() error {
+// save begins a checkpoint of the step just queued. If it is on trial, older
+// ones stay until a later step has shown that its weights have not blown up.
+func (t *trainer) save(onTrial bool) error {
 	t.group.progress(session.Saving, t.step)
 	t.lastSave = time.Now()
-	r := checkpoint.Request{Step: t.step, Keep: t.cfg.Checkpoint.Keep, ForGood: every(t.step, t.cfg.Checkpoint.KeepEvery), Done: t.group.saved}
+	r := checkpoint.Request{
+		Step: t.step, Keep: t.cfg.Checkpoint.Keep, ForGood: every(t.step, t.cfg.Checkpoint.KeepEvery), OnTrial: onTrial, Done: t.group.saved,
+	}
 	if t.group.Rank() == 0 {
 		var err error
 		if r.Own, err = marshalState(t.model); err != nil {
@@ -378,7 +384,8 @@ func (t *trainer) saveAndEnd(last bool) error {
 	} else if last && run > 1 {
 		t.group.warn(fmt.Sprintf("the last %d steps were skipped, as their gradients were not finite", run))
 	}
-	if err := t.save(); err != nil {
+	// No step follows, so only an evaluation can tell against these weights.
+	if err := t.save(t.ledger.evalFailed); err != nil {
 		return err
 	}
 	if err := t.saver.Wait(); err != nil || last {
@@ -399,5 +406,5 @@ func (t *trainer) diverged(step, run int) error {
 		return err
 	}
 	return t.group.together(exit.Fatalf("the gradients have been non-finite since step %d, for %d steps on end, and none of those steps was applied. "+
-		"The checkpoints from before are kept: lower optimizer.lr, and go back to one with -resume-from", step-run+1, run))
+		"The update before them may be the cause, and earlier checkpoints are kept: lower optimizer.lr, and go back to one with -resume-from", step-run+1, run))
 }

@@ -23,8 +23,6 @@ const (
 	trashPrefix   = ".trash-"
 	probePrefix   = ".probe-"
 	asideName     = "set-aside"
-	// keepName is an empty file that spares its checkpoint from pruning.
-	keepName = "KEEP"
 )
 
 // folder is the path of a job's checkpoints. Only rank 0 changes what it lists.
@@ -228,26 +226,6 @@ func (f folder) publish(partial string, step int, warn func(string)) error {
 		return err
 	}
 	return syncFolder(string(f))
-}
-
-// prune deletes all but the newest keep checkpoints and those marked as kept.
-// It runs just after a commit, so the newest is known to be sound.
-func (f folder) prune(keep int) error {
-	steps, err := f.steps()
-	if err != nil || keep <= 0 {
-		return err
-	}
-	for _, step := range steps[min(keep, len(steps)):] {
-		if exists(filepath.Join(f.at(step), keepName)) {
-			continue
-		}
-		// It loses its name first: half a checkpoint would read as damage.
-		trash := f.join(trashPrefix + stepName(step))
-		if err := errors.Join(os.RemoveAll(trash), os.Rename(f.at(step), trash), os.RemoveAll(trash)); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func exists(path string) bool {

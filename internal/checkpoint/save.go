@@ -21,6 +21,9 @@ type Request struct {
 	// Keep is how many checkpoints stay, beside those marked ForGood. 0 keeps all.
 	Keep    int
 	ForGood bool
+	// OnTrial says that it does not count towards Keep until Saver.Applied has
+	// named a later step. One whose own step was skipped never does at once.
+	OnTrial bool
 	// Clock is called in the background, just before the commit.
 	Clock func(context.Context) (Clock, error)
 	// Done, if set, is called in the background once the checkpoint is durable.
@@ -43,6 +46,7 @@ type Saved struct {
 type Saver struct {
 	*Store
 	snapshot *snapshot
+	pruner   pruner
 	idle     chan struct{} // closed when no checkpoint is being written
 	failure  error         // set before idle closes
 }
@@ -59,7 +63,7 @@ func (s *Store) NewSaver(share []Piece) (*Saver, error) {
 	}
 	idle := make(chan struct{})
 	close(idle)
-	return &Saver{Store: s, snapshot: snap, idle: idle}, nil
+	return &Saver{Store: s, snapshot: snap, pruner: pruner{folder: s.folder, warn: s.Warn}, idle: idle}, nil
 }
 
 // Save begins a checkpoint of the state as the work now on the main stream will
@@ -91,6 +95,11 @@ func (s *Saver) Save(ctx context.Context, r Request) error {
 // Fence holds the main stream back until the last snapshot has been copied out.
 func (s *Saver) Fence() { s.snapshot.fence() }
 
+// Applied says that every rank has seen a step's gradient to be finite, which
+// shows that the weights before it had not blown up. Any goroutine may call it,
+// until Close.
+func (s *Saver) Applied(step int) { s.pruner.stepApplied(step) }
+
 // Wait returns once the last checkpoint is durable, has failed, or its context
 // has ended.
 func (s *Saver) Wait() error {
@@ -114,6 +123,7 @@ func (s *Saver) Err() error {
 // Close waits for the writing to end, and frees the snapshot's memory.
 func (s *Saver) Close() error {
 	<-s.idle
+	s.pruner.busy.Wait()
 	return s.snapshot.close()
 }
 
@@ -312,13 +322,7 @@ func (s *Saver) commit(ctx context.Context, r Request, partial string, words [][
 	if err := s.folder.publish(partial, r.Step, s.Warn); err != nil {
 		return saved, err
 	}
-	// A step that was skipped may follow weights that have blown up. Its
-	// checkpoint must not push out those from before.
-	if m.Clock.SkippedRun == 0 {
-		if err := s.folder.prune(r.Keep); err != nil {
-			s.Warn(fmt.Sprintf("an old checkpoint was not deleted: %v", err))
-		}
-	}
+	s.pruner.committed(r, m.Clock)
 	return saved, nil
 }
 

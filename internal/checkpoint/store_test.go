@@ -382,6 +382,32 @@ func TestKeepSparesTheNewestAndThoseKeptForGood(t *testing.T) {
 	wantNames(t, j.out, stepName(2), stepName(4), stepName(5), stepName(6), stepName(7))
 }
 
+func TestACheckpointOnTrialPushesOutNoneUntilALaterStepIsApplied(t *testing.T) {
+	for applied, want := range map[int][]string{3: {stepName(2), stepName(3)}, 4: {stepName(3)}} {
+		for _, beforeTheCommit := range []bool{false, true} {
+			j := newJob(t, t.TempDir(), 1)
+			j.mustSave(1, 2)
+			j.must(j.run(func(ctx context.Context, r rank) error {
+				s, err := r.NewSaver(r.pieces)
+				if err != nil {
+					return err
+				}
+				next := request(3)
+				next.Keep, next.OnTrial = 1, true
+				if beforeTheCommit {
+					s.Applied(applied)
+				}
+				err = errors.Join(s.Save(ctx, next), s.Wait())
+				if !beforeTheCommit {
+					s.Applied(applied)
+				}
+				return errors.Join(err, s.Close())
+			}))
+			wantNames(t, j.out, want...)
+		}
+	}
+}
+
 func TestGoingBackSetsLaterCheckpointsAside(t *testing.T) {
 	j := newJob(t, t.TempDir(), 2)
 	j.mustSave(1, 2, 3)
