@@ -102,7 +102,7 @@ func (t *trainer) run() error {
 
 // train runs to the job's last step, and leaves a checkpoint of it.
 func (t *trainer) train() error {
-	for {
+	for due := false; ; {
 		if err := t.queueStep(); err != nil {
 			return err
 		}
@@ -127,10 +127,11 @@ func (t *trainer) train() error {
 		if last || late.stop {
 			return t.saveAndEnd(last)
 		}
-		// Steps that are skipped on end leave the state as it is, so there is
-		// nothing new to save.
-		due := every(t.step, t.cfg.Checkpoint.Every.Steps) && late.skippedRun < 2
-		if due || late.save || every(t.step, t.cfg.Checkpoint.KeepEvery) {
+		// While steps are skipped on end the weights may have blown up, and a
+		// restart should not prefer them. A checkpoint that falls due then waits.
+		due = due || every(t.step, t.cfg.Checkpoint.Every.Steps)
+		if due && late.skippedRun < 2 || late.save || every(t.step, t.cfg.Checkpoint.KeepEvery) {
+			due = false
 			if err := t.save(true); err != nil {
 				return err
 			}

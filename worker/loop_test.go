@@ -285,6 +285,14 @@ func TestManyNonFiniteStepsStopTheJobAndKeepItsGoodCheckpoints(t *testing.T) {
 	}
 }
 
+func TestACheckpointThatIsDueAmidSkippedStepsIsTakenAfterThem(t *testing.T) {
+	j := newJob(t, "line", lineConfig+"line: {nan_from: 8, nan_to: 10}\ncheckpoint: {every: 10}")
+	j.end(0, 2, "steps=25")
+	if got := checkpointSteps(j); !slices.Equal(got, []int64{12, 20, 25}) {
+		t.Errorf("saved steps %v", got)
+	}
+}
+
 func TestASignalToOneRankActsOnAllAtTheSameStep(t *testing.T) {
 	j := newJob(t, "line", lineConfig+"checkpoint: {every: 24h}")
 	ranks := j.start(3, lineForever, "eval.every=0")
