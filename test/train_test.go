@@ -319,6 +319,14 @@ func TestAJobThatBlowsUpStopsAndSaysSinceWhen(t *testing.T) {
 	j.hasWeightsOf(trained(t, 2))
 }
 
+func TestAJobThatEndsWithBlownUpWeightsIsNotDone(t *testing.T) {
+	j := newTraining(t, "steps=15", "optimizer.lr=1e30")
+	j.start(2).WantExit(1).WantOutput("non-finite since step 2")
+	if _, err := os.Stat(j.path("model.safetensors")); err == nil || len(harness.All[metrics.Done](j.Run)) > 0 {
+		t.Error("it has final weights, or a done event")
+	}
+}
+
 func TestTheStepThatBlowsTheWeightsUpDoesNotPushOutTheLastGoodCheckpoint(t *testing.T) {
 	undisturbed := trained(t, 2)
 	// Step 11 has a finite gradient and is due a checkpoint. Only a later step, or

@@ -30,6 +30,9 @@ const (
 	// skipLimit is how many non-finite steps on end stop the job. A loss scale
 	// that starts at 2¹⁵ is down to 1 well before.
 	skipLimit = 25
+	// endSkipLimit is that limit for a job's last steps, if the loss itself is not
+	// finite. No loss scale causes that, and no later step can show it to be a bad batch.
+	endSkipLimit = 5
 	// A model with more tensors than this reports no trust ratios.
 	mostRatios = 2000
 )
@@ -78,6 +81,7 @@ type flight struct {
 
 	stop, save bool // the ranks' votes
 	skippedRun int
+	lossFailed bool // it was not finite
 }
 
 func (t *trainer) flight(step int) *flight { return &t.flights[step%len(t.flights)] }
@@ -270,6 +274,7 @@ func (t *trainer) collect(upTo int) error {
 			return err
 		}
 		f.stop, f.save, f.skippedRun = report.Extras[stopVotes] > 0, report.Extras[saveVotes] > 0, int(report.State.SkippedRun)
+		f.lossFailed = !finite(report.Extras[lossExtra])
 
 		e, err := t.ledger.blank()
 		if err != nil {
@@ -380,10 +385,11 @@ func (t *trainer) saveAndEnd(last bool) error {
 	if err := t.drain(); err != nil {
 		return err
 	}
-	if run := t.flight(t.step).skippedRun; run >= skipLimit {
-		return t.diverged(t.step, run)
-	} else if last && run > 1 {
-		t.group.warn(fmt.Sprintf("the last %d steps were skipped, as their gradients were not finite", run))
+	switch f := t.flight(t.step); {
+	case f.skippedRun >= skipLimit, last && f.lossFailed && f.skippedRun >= endSkipLimit:
+		return t.diverged(t.step, f.skippedRun)
+	case last && f.skippedRun > 1:
+		t.group.warn(fmt.Sprintf("the last %d steps were skipped, as their gradients were not finite", f.skippedRun))
 	}
 	// No step follows, so only an evaluation can tell against these weights.
 	if err := t.save(t.ledger.evalFailed); err != nil {
