@@ -19,9 +19,9 @@ import (
 	"github.com/drover-ml/drover/internal/job"
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/monitor"
+	"github.com/drover-ml/drover/internal/preflight"
 	"github.com/drover-ml/drover/internal/remote"
 	"github.com/drover-ml/drover/internal/supervise"
-	"github.com/drover-ml/drover/worker"
 	"github.com/drover-ml/drover/worker/gpt"
 )
 
@@ -170,7 +170,7 @@ func prepareHost(ctx context.Context, j cluster.Job, console cluster.Console) (l
 		if j.Hosts == 1 {
 			resumeFrom = int(j.ResumeFrom)
 		}
-		if local.Identity, local.Warnings, err = worker.Check(gpt.NewTrainer(), j.Config, resumeFrom); err != nil {
+		if local.Identity, local.Warnings, err = preflight.Check(gpt.NewTrainer(), j.Config, resumeFrom); err != nil {
 			return local, err
 		}
 		for _, warning := range local.Warnings {
