@@ -21,6 +21,7 @@ import (
 	"github.com/drover-ml/drover/internal/monitor"
 	"github.com/drover-ml/drover/internal/preflight"
 	"github.com/drover-ml/drover/internal/remote"
+	"github.com/drover-ml/drover/internal/session"
 	"github.com/drover-ml/drover/internal/supervise"
 	"github.com/drover-ml/drover/worker/gpt"
 )
@@ -95,6 +96,11 @@ func train(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	}
 	if err := f.chooseWork(&j, words, program); err != nil {
 		return exit.Usage(err)
+	}
+	// It is no error, since a sweep may start its jobs that way.
+	if n := session.Copies(); n > 1 && j.Hosts == 1 {
+		f.warnings = append(f.warnings, fmt.Sprintf("this launcher is one of %d that were started together, and each runs a job of its own; "+
+			"for one job, start \"launcher worker\" or your own program that way instead, or give -nnodes", n))
 	}
 
 	// The display needs the GPUs, so what comes before it is held.

@@ -221,6 +221,10 @@ func TestExampleEmbedding(t *testing.T) {
 	}
 	p, _ := e.start([]string{harness.Launcher(t), "-out", "elsewhere", "--"}, "here", "steps=1")
 	p.WantExit(0).WantOutput("leave out -out")
+
+	underMpirun := []string{"env", "OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=4"}
+	p, _ = e.start(slices.Concat(underMpirun, e.launcher(1)), "copies", "steps=1")
+	p.WantExit(0).WantOutput("one of 4", "a job of its own")
 }
 
 // The GPT is the third example. All that it takes from internal/ is the reader of a file format.
