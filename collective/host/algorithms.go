@@ -111,10 +111,13 @@ func (t *Transport) collective(op *collective.Op) error {
 	// The calls travel ahead of the data, so comparing them costs no extra step.
 	call := op.Call()
 	for peer := range world {
-		if peer != me {
+		if t.cfg.linked(peer) {
 			e.announce(peer, call)
 			e.expect(peer, call)
 		}
+	}
+	if t.cfg.Star && (call.Len == 0 || op.Kind == collective.KindAllReduce || op.Kind == collective.KindAllGather) {
+		return t.throughHub(raw(op.Dst), raw(op.Src), call)
 	}
 	if call.Len == 0 { // which a barrier is
 		return e.run()

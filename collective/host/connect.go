@@ -53,6 +53,10 @@ type Config struct {
 	// the one Port that a firewall leaves open. It is off by default, since it
 	// also hides a clash with another job of the same user.
 	ReusePort bool
+	// Star connects every rank to rank 0 alone, for a large group's small messages.
+	// It has all-reduce, all-gather, barrier, and whatever has rank 0 as its root or
+	// as one of its ends. The rest is ErrInvalid. All ranks must set it alike.
+	Star bool
 	// Timeout bounds the connecting that follows Exchange: 2 minutes by default.
 	Timeout time.Duration
 	// Warn is told when ranks of one host cannot share memory. It may be nil.
@@ -130,11 +134,12 @@ func join(ctx context.Context, cfg Config, door *door, cards []card) (*Transport
 	timeout := cmp.Or(cfg.Timeout, defaultTimeout)
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w after %v", context.DeadlineExceeded, timeout))
 	defer cancel()
-	m := &mesh{cfg: cfg, cards: cards, hosts: newTopology(cfg.Rank, cards), missing: 2 * (cfg.World - 1), whole: make(chan struct{})}
+	m := &mesh{cfg: cfg, cards: cards, hosts: newTopology(cfg.Rank, cards), whole: make(chan struct{})}
 	m.links = make([]*link, cfg.World)
 	for rank := range m.links {
-		if rank != cfg.Rank {
+		if cfg.linked(rank) {
 			m.links[rank] = newLink(cards[rank].Rank)
+			m.missing += 2
 		}
 	}
 	door.serve(cfg.World, m.admit)
@@ -142,6 +147,9 @@ func join(ctx context.Context, cfg Config, door *door, cards []card) (*Transport
 	dials, dialCtx := errgroup.WithContext(ctx)
 	dials.SetLimit(parallelDials)
 	for peer := cfg.Rank - 1; peer >= 0; peer-- { // downwards, so that not all begin at rank 0
+		if !cfg.linked(peer) {
+			continue
+		}
 		for _, use := range []purpose{forControl, forData} {
 			dials.Go(func() error { return m.dial(dialCtx, peer, use) })
 		}
@@ -230,7 +238,7 @@ func (m *mesh) reach(ctx context.Context, peer int) (net.Conn, error) {
 
 // admit takes a connection that has proved the secret.
 func (m *mesh) admit(conn net.Conn, h hello) {
-	if h.rank <= m.cfg.Rank || h.rank >= m.cfg.World || m.attach(conn, h.rank, h.use) != nil {
+	if h.rank <= m.cfg.Rank || h.rank >= m.cfg.World || !m.cfg.linked(h.rank) || m.attach(conn, h.rank, h.use) != nil {
 		conn.Close()
 	}
 }

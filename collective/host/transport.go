@@ -24,7 +24,7 @@ type Transport struct {
 	end      context.CancelCauseFunc
 	leaving  sync.Once
 	closing  sync.Once
-	links    []*link // without the rank's own
+	links    []*link // only those that exist
 	watchers sync.WaitGroup
 
 	mu    sync.Mutex
@@ -34,7 +34,8 @@ type Transport struct {
 	running sync.Mutex // guards all below, and the pipes' memory
 	engine  engine
 	hosts   topology
-	partial []byte // sums over this host, on their way to another
+	partial []byte  // sums over this host, on their way to another
+	release [1]byte // what a star's hub sends to end a barrier
 }
 
 // call is one Enqueue. Calls are reused, so that a steady one allocates nothing.
@@ -51,7 +52,8 @@ func newTransport(cfg Config, cards []card, links []*link) *Transport {
 	t := &Transport{cfg: cfg, name: cards[cfg.Rank].Rank, hosts: newTopology(cfg.Rank, cards)}
 	t.life, t.end = context.WithCancelCause(context.Background())
 	t.engine = engine{rank: cfg.Rank, name: t.name, links: links, life: t.life, crowded: crowded(cfg.Rank, cards)}
-	t.links = slices.Delete(slices.Clone(links), cfg.Rank, cfg.Rank+1)
+	t.hosts.layered = t.hosts.layered && !cfg.Star
+	t.links = slices.DeleteFunc(slices.Clone(links), func(l *link) bool { return l == nil })
 	for _, l := range t.links {
 		t.watchers.Go(func() { l.watch(t.Abort) })
 	}
@@ -72,6 +74,11 @@ func (t *Transport) Space() device.Space { return device.Host }
 
 // Enqueue implements collective.Transport.
 func (t *Transport) Enqueue(ctx context.Context, s device.Stream, ops []collective.Op) error {
+	if t.cfg.Star {
+		if err := t.checkStar(ops); err != nil {
+			return err
+		}
+	}
 	if s == nil {
 		return t.admit(ctx, nil, ops).run()
 	}

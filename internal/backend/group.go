@@ -73,7 +73,7 @@ func (g *Group) transport(ctx context.Context, warn func(string)) (collective.Tr
 	const tag = "train"
 	dev, ok := g.Device.(*cuda.Device)
 	if !ok {
-		return g.hostTransport(ctx, tag, warn)
+		return host.Connect(ctx, g.hostConfig(tag, warn))
 	}
 	if _, _, err := nccl.Library(); err != nil {
 		return nil, unusable(dev.Name(), err)
@@ -84,18 +84,21 @@ func (g *Group) transport(ctx context.Context, warn func(string)) (collective.Tr
 	})
 }
 
-func (g *Group) hostTransport(ctx context.Context, tag string, warn func(string)) (*host.Transport, error) {
+func (g *Group) hostConfig(tag string, warn func(string)) host.Config {
 	m := g.member
-	return host.Connect(ctx, host.Config{
+	return host.Config{
 		Rank: m.Rank(), World: m.World(), Secret: m.Secret(), Addr: m.Addr(), Hosts: m.Hosts(), Tag: tag, Exchange: m.Exchange, Warn: warn,
-	})
+	}
 }
 
 // Side connects a further Comm, on host memory, for work that goes on beside
 // training and so may not queue behind it. Every rank calls it with one tag.
+// It is a star round rank 0, as a mesh of 1,024 ranks has a million connections.
 func (g *Group) Side(ctx context.Context, tag string) (*collective.Comm, error) {
 	// Which transport a side Comm takes is not worth a warning of its own.
-	t, err := g.hostTransport(ctx, tag, func(string) {})
+	cfg := g.hostConfig(tag, nil)
+	cfg.Star = true
+	t, err := host.Connect(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
