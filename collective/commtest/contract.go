@@ -17,8 +17,8 @@ import (
 // sound, since it fails only subgroups.
 //
 // Ranks that share a GPU take turns on it, which makes each call slow. So beyond
-// two ranks a GPU gets every operation on every type, but not with every
-// reduction and length.
+// two ranks a GPU gets every operation, type and reduction, but at fewer lengths
+// and with only one kind of failure.
 func Contract(ctx context.Context, comm *collective.Comm) error {
 	if comm.World() > 8 {
 		return fmt.Errorf("the contract's sums are exact in bf16 for up to 8 ranks, not %d", comm.World())

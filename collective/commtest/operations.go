@@ -41,28 +41,36 @@ func (t trial) reduces() bool {
 	return t.kind == collective.KindAllReduce || t.kind == collective.KindReduce || t.kind == collective.KindReduceScatter
 }
 
-func checkOperations(ctx context.Context, comm *collective.Comm) error {
-	count := 0
-	for d, dtype := range dtypes {
-		b := newBatch(comm)
-		add := func(t trial) {
-			count++
-			t.dtype, t.root = dtype, count%comm.World()
-			b.add(t)
-		}
-		for k, kind := range kinds {
-			add(trial{kind: kind})
-			if slow(comm) {
-				add(trial{kind: kind, reduction: reductions[(d+k)%len(reductions)], n: 251, inPlace: (d+k)%2 == 0})
-				continue
-			}
-			for _, reduction := range reductions {
+// trials returns every operation on the d-th type: empty, and with every
+// reduction at a prime length. Unless calls are slow, each has several lengths.
+func trials(d, world int, slow bool) (list []trial) {
+	for k, kind := range kinds {
+		list = append(list, trial{kind: kind})
+		for r, reduction := range reductions {
+			switch t := (trial{kind: kind, reduction: reduction}); {
+			case !t.reduces() && reduction != collective.Sum:
+			case slow:
+				t.n, t.inPlace = 251, (d+k+r)%2 == 0
+				list = append(list, t)
+			default:
 				for i, n := range []int{1, 1021, 7, 521} {
-					if t := (trial{kind: kind, reduction: reduction, n: n, inPlace: i < 2}); t.reduces() || reduction == collective.Sum {
-						add(t)
-					}
+					t.n, t.inPlace = n, i < 2
+					list = append(list, t)
 				}
 			}
+		}
+	}
+	for i := range list {
+		list[i].dtype, list[i].root = dtypes[d], (d+i)%world
+	}
+	return list
+}
+
+func checkOperations(ctx context.Context, comm *collective.Comm) error {
+	for d := range dtypes {
+		b := newBatch(comm)
+		for _, t := range trials(d, comm.World(), slow(comm)) {
+			b.add(t)
 		}
 		if err := b.run(ctx, manners[d%len(manners)]); err != nil {
 			return err
