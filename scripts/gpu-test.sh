@@ -48,7 +48,7 @@ sanitize)
   mkdir -p "$logs"
   export DROVER_SEPARATE_BUFFERS=1
   # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck.
-  parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Model$/^Attention' 'ModelWithout/^Attention' Optimizer)
+  parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Model$/^Attention' 'ModelWithout/^Attention' 'Optimizer$')
   for tool in ${*:-memcheck racecheck synccheck}; do
     pids=()
     for part in "${parts[@]}"; do

@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"bytes"
+	"log/slog"
 	"strings"
 	"testing"
 
@@ -51,6 +53,19 @@ func TestGPUModelWithoutHoppersInstructions(t *testing.T) {
 func TestGPUOptimizer(t *testing.T) {
 	dev, set := open(t)
 	kerneltest.Optimizer(t, dev, set)
+}
+
+// A process that has only part of the GPU is refused the cooperative launch, as this one is for asking too much.
+func TestGPUOptimizerWithoutTheWholeGPU(t *testing.T) {
+	dev, set := open(t)
+	set.limits.Multiprocessors *= 2
+	var said bytes.Buffer
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(slog.New(slog.NewTextHandler(&said, nil)))
+	kerneltest.Optimizer(t, dev, set)
+	if !strings.Contains(said.String(), "two passes") {
+		t.Errorf("no word of the slower way in %q", said.String())
+	}
 }
 
 func TestGPURefusals(t *testing.T) {

@@ -98,8 +98,8 @@ FN void fetch_weights(const update_segment &s, int segment, lamb_op next) {
 
 KERNEL(CHUNK_THREADS, 1) lamb(update_args a) {
   __shared__ Norms norms;
-  Program program((const lamb_op *)a.ops + ((const int *)a.starts)[blockIdx.x]);
   if (skipped(a)) return;
+  Program program((const lamb_op *)a.ops + ((const int *)a.starts)[blockIdx.x]);
   norms.clear();
   Card advancing, writing;
   Places places = {};

@@ -5,6 +5,8 @@ import "C"
 
 import (
 	"errors"
+	"log/slog"
+	"unsafe"
 
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/device/cuda"
@@ -17,13 +19,41 @@ var (
 	lambUnit   = unit{file: "lamb.cu"}
 )
 
-// update takes at most five launches, whatever the number of tensors. Those that
-// LAMB adapts and this rank owns whole go to lamb.cu, and all others to update.cu.
+// update takes a few launches, whatever the number of tensors. Those that LAMB
+// adapts and this rank owns whole go to lamb.cu, and all others to update.cu.
 type update struct {
 	tables
 	begin, lamb, sweep, sharedNorms, finish kernel
-	lambBlocks, chunks, slots               int
-	args                                    C.update_args
+	lambBlocks                              int
+	main                                    passes
+	// whole stands in for lamb.cu where that cannot be launched. It treats each
+	// tensor as shared, with no other rank.
+	whole passes
+}
+
+// passes is the work of update.cu on some segments.
+type passes struct {
+	args          C.update_args
+	chunks, slots int
+}
+
+// chunkList is what passes are made from.
+type chunkList struct {
+	plain, shared []C.update_chunk
+	slots         []C.update_slot
+}
+
+func (l *chunkList) share(segment, n, slot int) {
+	first := len(l.shared)
+	l.shared = appendChunks(l.shared, segment, n, slot)
+	l.slots[slot] = C.update_slot{first: C.int(first), count: C.int(len(l.shared) - first)}
+}
+
+func (l *chunkList) upload(t *tables, args C.update_args, sharedNorms unsafe.Pointer) passes {
+	args.chunks, args.slots = upload(t, append(l.plain, l.shared...)), upload(t, l.slots)
+	args.shared_first, args.shared_count = C.int(len(l.plain)), C.int(len(l.shared))
+	args.partials, args.shared_norms = reserve[[2]float32](t, len(l.shared)), sharedNorms
+	return passes{args, len(l.plain) + len(l.shared), len(l.slots)}
 }
 
 // NewUpdate implements kernels.Optimizer.
@@ -32,36 +62,30 @@ func (s *Set) NewUpdate(spec kernels.UpdateSpec) (kernels.Update, error) {
 		return nil, err
 	}
 	segments := make([]C.update_segment, len(spec.Segments))
-	slots := make([]C.update_slot, spec.SharedNorms.Len()/2)
-	var plain, shared []C.update_chunk
+	list := chunkList{slots: make([]C.update_slot, spec.SharedNorms.Len()/2)}
 	var whole []tensor
 	for i, seg := range spec.Segments {
 		segments[i] = describe(seg)
-		n := seg.Weight.Len()
-		switch {
+		switch n := seg.Weight.Len(); {
 		case seg.Shared:
-			first := len(shared)
-			shared = appendChunks(shared, i, n, seg.Slot)
-			slots[seg.Slot] = C.update_slot{first: C.int(first), count: C.int(len(shared) - first)}
+			list.share(i, n, seg.Slot)
 		case spec.Rule == kernels.LAMB && seg.Adapt && n > 0:
 			whole = append(whole, tensor{segment: i, n: n})
 		default:
-			plain = appendChunks(plain, i, n, -1)
+			list.plain = appendChunks(list.plain, i, n, -1)
 		}
 	}
 
-	u := &update{tables: tables{set: s}, chunks: len(plain) + len(shared), slots: len(slots)}
+	u := &update{tables: tables{set: s}}
 	t, p, groups := &u.tables, spec.Policy, check.Groups(spec)
-	u.args = C.update_args{
+	u.main = list.upload(t, C.update_args{
 		policy: C.drover_policy{
 			grad_scale: C.double(p.GradScale), clip: C.double(p.Clip), warmup: C.longlong(p.Warmup), decay_end: C.longlong(p.DecayEnd),
 			decay: C.longlong(p.Decay), final: C.double(p.Final), growth_interval: C.longlong(p.GrowthInterval),
 		},
 		rule: C.int(spec.Rule), groups: spec.Groups.Ptr(), group_count: C.int(groups), coefs: reserve[C.drover_coef](t, groups),
-		state: spec.State.Ptr(), sum_squares: optional(spec.SumSquares), shared_norms: optional(spec.SharedNorms), ratios: optional(spec.Ratios),
-		segments: upload(t, segments), chunks: upload(t, append(plain, shared...)), slots: upload(t, slots),
-		shared_first: C.int(len(plain)), shared_count: C.int(len(shared)), partials: reserve[[2]float32](t, len(shared)),
-	}
+		segments: upload(t, segments), state: spec.State.Ptr(), sum_squares: optional(spec.SumSquares), ratios: optional(spec.Ratios),
+	}, optional(spec.SharedNorms))
 	sweep := "adam"
 	if spec.Rule == kernels.SGD {
 		sweep = "sgd"
@@ -88,10 +112,31 @@ func sharedPlaces(limits cuda.Limits) int { return (limits.SharedBytes - 2048) /
 func (u *update) prepareLAMB(whole []tensor) {
 	shared := sharedPlaces(u.set.limits)
 	u.lamb = u.kernel(lambUnit, "lamb", C.CHUNK_THREADS, shared*placeBytes)
+	if err := u.tryLAMB(); err != nil {
+		slog.Warn("LAMB takes two passes, about a quarter more time, because it cannot have the whole GPU (as under an MPS limit)", "cause", err)
+		list := chunkList{slots: make([]C.update_slot, len(whole))}
+		for slot, t := range whole {
+			list.share(t.segment, t.n, slot)
+		}
+		u.whole = list.upload(&u.tables, u.main.args, reserve[[2]float64](&u.tables, len(whole)))
+		return
+	}
 	plan := schedule(whole, u.set.limits.Multiprocessors, registerPlaces+shared)
 	u.lambBlocks = len(plan.starts)
-	u.args.ops, u.args.starts = upload(&u.tables, plan.ops), upload(&u.tables, plan.starts)
-	u.args.published = reserve[[2]uint64](&u.tables, plan.parts)
+	u.main.args.ops, u.main.args.starts = upload(&u.tables, plan.ops), upload(&u.tables, plan.starts)
+	u.main.args.published = reserve[[2]uint64](&u.tables, plan.parts)
+}
+
+// tryLAMB launches lamb.cu on a skipped step, to learn whether the driver will
+// start a block on every multiprocessor at once.
+func (u *update) tryLAMB() error {
+	args := C.update_args{state: upload(&u.tables, []kernels.State{{Skipped: 1}})}
+	if u.err != nil {
+		return nil // ready reports it
+	}
+	trial := u.set.dev.Borrow(u.set.stream.Handle()) // the same queue, with a failure of its own
+	cuda.Launch(trial, u.lamb.Kernel, cuda.Grid{X: u.set.limits.Multiprocessors, Threads: C.CHUNK_THREADS, Cooperative: true}, &args)
+	return trial.Err()
 }
 
 func describe(seg kernels.Segment) C.update_segment {
@@ -120,15 +165,26 @@ func appendChunks(chunks []C.update_chunk, segment, n, slot int) []C.update_chun
 }
 
 func (u *update) Apply() {
-	u.args.epoch++
-	u.launch(u.begin, cuda.Grid{X: 1, Threads: 256})
-	u.launch(u.lamb, cuda.Grid{X: u.lambBlocks, Threads: C.CHUNK_THREADS, Cooperative: true})
-	u.launch(u.sweep, cuda.Grid{X: u.chunks, Threads: C.CHUNK_THREADS})
-	u.launch(u.sharedNorms, cuda.Grid{X: u.slots, Threads: 256})
+	u.main.args.epoch++
+	u.launch(u.begin, &u.main, cuda.Grid{X: 1, Threads: 256})
+	u.launch(u.lamb, &u.main, cuda.Grid{X: u.lambBlocks, Threads: C.CHUNK_THREADS, Cooperative: true})
+	u.firstPass(&u.whole)
+	u.secondPass(&u.whole)
+	u.firstPass(&u.main)
 }
 
-func (u *update) Finish() {
-	u.launch(u.finish, cuda.Grid{X: int(u.args.shared_count), Threads: C.CHUNK_THREADS})
+func (u *update) Finish() { u.secondPass(&u.main) }
+
+func (u *update) firstPass(p *passes) {
+	u.launch(u.sweep, p, cuda.Grid{X: p.chunks, Threads: C.CHUNK_THREADS})
+	u.launch(u.sharedNorms, p, cuda.Grid{X: p.slots, Threads: 256})
 }
 
-func (u *update) launch(k kernel, grid cuda.Grid) { cuda.Launch(u.set.stream, k.Kernel, grid, &u.args) }
+func (u *update) secondPass(p *passes) {
+	u.launch(u.finish, p, cuda.Grid{X: int(p.args.shared_count), Threads: C.CHUNK_THREADS})
+}
+
+// launch does nothing for an empty grid.
+func (u *update) launch(k kernel, p *passes, grid cuda.Grid) {
+	cuda.Launch(u.set.stream, k.Kernel, grid, &p.args)
+}
