@@ -257,6 +257,23 @@ func TestHostsThatShareNoDiskSaveAndResume(t *testing.T) {
 	}
 }
 
+func TestAJobResumesAfterItsHostsHaveChangedPlaces(t *testing.T) {
+	j, second := newTraining(t), newTraining(t) // out is relative, so each host has its own
+	for run, hosts := range [][]*training{{second, j}, {j, second}} {
+		var ranks []*harness.Process
+		args := []string{"worker", "-join", harness.FreeAddr(t, "127.0.0.1"), "train.yaml", []string{"steps=10", "steps=30"}[run]}
+		for rank, host := range hosts {
+			env := []string{fmt.Sprint("RANK=", rank), "LOCAL_RANK=0", "WORLD_SIZE=2", "DROVER_SECRET=a secret of this test's own"}
+			ranks = append(ranks, harness.Start(t, harness.Cmd{Args: args, Dir: host.dir, Env: env}))
+		}
+		for _, p := range ranks {
+			p.WantExit(0)
+		}
+	}
+	j.wantResumedFrom(10)
+	j.hasWeightsOf(trained(t, 2))
+}
+
 // The folder was written by the first release: never write it again.
 func TestACheckpointOfFormatOneResumes(t *testing.T) {
 	j := newTraining(t)

@@ -148,7 +148,7 @@ func (s *Saver) write(ctx context.Context, r Request, began time.Time, held time
 		return err
 	}
 
-	partial := s.folder.join(fmt.Sprintf("%s%s-%s", partialPrefix, stepName(r.Step), s.token))
+	partial := s.partial(r.Step)
 	if s.leads() {
 		defer os.RemoveAll(partial) // after a failure, which is often a full disk
 	}
@@ -250,21 +250,13 @@ func (s *Saver) ship(ctx context.Context, data []byte) error {
 func (s *Saver) receiveShards(ctx context.Context, partial string, earlier error) (files []File, failure, err error) {
 	failure = earlier
 	for _, rank := range s.remote {
-		f, w := File{Name: shardName(rank)}, &fileWriter{err: failure}
+		w := &fileWriter{err: failure}
 		if failure == nil {
-			w = createFile(partial, f.Name)
+			w = createFile(partial, shardName(rank))
 		}
-		for {
-			block, _, err := s.peers.receive(ctx, rank, blockBytes)
-			if err != nil {
-				return nil, w.close(), err
-			}
-			if len(block) == 0 {
-				break
-			}
-			f.add(block)
-			w.write(block)
-			s.Progress()
+		f, err := s.receiveFile(ctx, rank, w)
+		if err != nil {
+			return nil, w.close(), err
 		}
 		files, failure = append(files, f), w.close()
 	}

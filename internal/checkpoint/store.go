@@ -53,7 +53,8 @@ type Store struct {
 	remote []int
 }
 
-// NewStore finds out which ranks share rank 0's disk.
+// NewStore finds out which ranks share rank 0's disk, and brings it any newer
+// checkpoint from the others'.
 func NewStore(ctx context.Context, cfg Config) (*Store, error) {
 	if err := cfg.Identity.Check(); err != nil {
 		return nil, Refusal{err}
@@ -73,32 +74,7 @@ func NewStore(ctx context.Context, cfg Config) (*Store, error) {
 		return nil, err
 	}
 	s.token = string(token)
-
-	return s, s.findRemote(ctx)
-}
-
-func (s *Store) findRemote(ctx context.Context) error {
-	// A file server that is slow to show the probe costs speed, never a shard.
-	mine, all := []int64{0, int64(Latest(s.Out))}, make([]int64, 2*s.Comm.World())
-	if exists(s.folder.join(probePrefix + s.token)) {
-		mine[0] = 1
-	}
-	if err := s.Comm.Do(ctx, collective.AllGather(device.Of(all), device.Of(mine))); err != nil {
-		return err
-	}
-	for rank := 1; rank < s.Comm.World(); rank++ {
-		sees, latest := all[2*rank] != 0, all[2*rank+1]
-		if sees {
-			continue
-		}
-		// The hosts have changed places. Going on would quietly give that work up.
-		if latest > all[1] {
-			return Refusal{fmt.Errorf("the host of rank %d has a checkpoint of step %d in %s, and rank 0's host, which shares no disk with it, has none as new; "+
-				"copy it to rank 0's host, or start the hosts in their earlier order, or delete it", rank, latest, s.folder)}
-		}
-		s.remote = append(s.remote, rank)
-	}
-	return nil
+	return s, s.survey(ctx)
 }
 
 // Remote returns the ranks whose shards travel to and from rank 0's host.
@@ -107,6 +83,11 @@ func (s *Store) Remote() []int { return s.remote }
 func (s *Store) leads() bool { return s.Comm.Rank() == 0 }
 
 func (s *Store) isRemote() bool { return slices.Contains(s.remote, s.Comm.Rank()) }
+
+// partial is the folder in which this group writes the checkpoint of a step.
+func (s *Store) partial(step int) string {
+	return s.folder.join(partialPrefix + stepName(step) + "-" + s.token)
+}
 
 func (s *Store) checkPieces(pieces []Piece) error {
 	for _, p := range pieces {

@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,7 +41,8 @@ type job struct {
 	world    int
 	id       Identity
 	slots    []string
-	apart    []int // the ranks that have a disk of their own
+	apart    []int  // the ranks that have a disk of their own
+	apartOut string // their folder; by default an empty one each
 	gpu      bool
 	unsound  map[int]error
 	progress []atomic.Int64
@@ -65,7 +67,7 @@ func (j *job) run(f func(ctx context.Context, r rank) error) []error {
 	j.progress = make([]atomic.Int64, j.world)
 	for i := range outs {
 		if outs[i] = j.out; slices.Contains(j.apart, i) {
-			outs[i] = j.t.TempDir()
+			outs[i] = cmp.Or(j.apartOut, j.t.TempDir())
 		}
 		if j.gpu {
 			devices[i] = cudatest.Open(j.t)
@@ -88,8 +90,8 @@ func (j *job) run(f func(ctx context.Context, r rank) error) []error {
 				j.warnings = append(j.warnings, text)
 			},
 		})
-		if err != nil {
-			return err
+		if errs[r.ID] = err; err != nil {
+			return nil
 		}
 		if !slices.Equal(s.Remote(), j.apart) {
 			return fmt.Errorf("ranks %v were found to be remote, want %v", s.Remote(), j.apart)
@@ -109,7 +111,7 @@ func (j *job) run(f func(ctx context.Context, r rank) error) []error {
 		return nil
 	})
 	for _, i := range j.apart {
-		if left, _ := os.ReadDir(outs[i]); len(left) > 0 {
+		if left, _ := os.ReadDir(outs[i]); len(left) > 0 && j.apartOut == "" {
 			j.t.Errorf("rank %d wrote %s on its own disk", i, left[0].Name())
 		}
 	}
@@ -285,15 +287,41 @@ func TestShardsTravelWhereNoDiskIsShared(t *testing.T) {
 	readers.wantWarning(shardName(3))
 }
 
-func TestNewerWorkOnAnotherHostIsNotPassedOver(t *testing.T) {
-	outs := []string{t.TempDir(), t.TempDir()}
-	newJob(t, outs[1], 1).mustSave(7)
-	errs := make([]error, 2)
-	commtest.Run(t, 2, func(ctx context.Context, r *commtest.Rank) error {
-		_, errs[r.ID] = NewStore(ctx, Config{Out: outs[r.ID], Identity: model, Device: r.Device, Comm: r.Comm})
-		return nil
-	})
-	wantOnAll[Refusal](t, errs, "rank 1 has a checkpoint of step 7")
+func TestNewerWorkOnAnotherHostIsFetched(t *testing.T) {
+	j, other := newJob(t, t.TempDir(), 3), newJob(t, t.TempDir(), 2)
+	j.mustSave(1)
+	other.mustSave(2, 3, 4)
+	j.apart, j.apartOut = []int{1, 2}, other.out
+	j.must(j.load(0, 4))
+	j.wantWarning("step 4 was only on the host of rank 1")
+	wantNames(t, j.out, stepName(1), stepName(3), stepName(4))
+	wantNames(t, other.out, stepName(2), stepName(3), stepName(4))
+
+	// The other host's copy must not undo going back.
+	j.must(j.load(1, 1))
+	j.must(j.load(0, 1))
+
+	// Other work of a step that was given up may or may not be wanted.
+	other.world = 1
+	other.mustSave(4)
+	wantOnAll[Refusal](t, j.load(0, 1), "rank 1 has a checkpoint of step 4", "given up")
+}
+
+func TestAnotherHostsDamagedOrForeignWorkIsNotTrusted(t *testing.T) {
+	j, other := newJob(t, t.TempDir(), 2), newJob(t, t.TempDir(), 2)
+	other.mustSave(1, 2)
+	j.apart, j.apartOut, j.id.Rule = []int{1}, other.out, "sgd"
+	wantOnAll[Refusal](t, j.load(0, 2), "host of rank 1", "was lamb")
+	wantNames(t, j.out)
+
+	j.id.Rule = model.Rule
+	flipBit(t, filepath.Join(folderOf(other.out).at(2), shardName(1)))
+	j.must(j.load(0, 1))
+	j.wantWarning("damaged")
+	j.must(j.load(0, 1))
+	if aside, _ := folder(folderOf(j.out).join(asideName)).names(); len(aside) != 1 {
+		t.Errorf("the damaged one was fetched again: %v", aside)
+	}
 }
 
 func TestARankReadsOnlyItsShare(t *testing.T) {
@@ -444,7 +472,7 @@ func TestAFullDiskIsNamedOnEveryRankAndCostsNothing(t *testing.T) {
 		j.apart = []int{2}
 		j.mustSave(1)
 		errs := j.run(func(ctx context.Context, r rank) error {
-			partial := r.folder.join(partialPrefix + stepName(2) + "-" + r.token)
+			partial := r.partial(2)
 			if r.leads() {
 				if err := errors.Join(os.Mkdir(partial, 0o777), os.Symlink("/dev/full", filepath.Join(partial, full))); err != nil {
 					return err
