@@ -177,6 +177,14 @@ func TestDamagedCheckpointsAreSkippedButNeverSilently(t *testing.T) {
 	}
 }
 
+func TestAFinishedJobWhoseCheckpointsAreGoneDoesNotStartAfreshSilently(t *testing.T) {
+	j := trained(t, 1, "steps=2")
+	if err := os.RemoveAll(j.path("checkpoints")); err != nil {
+		t.Fatal(err)
+	}
+	j.finish(1).WantOutput("no checkpoint, so the job starts afresh")
+}
+
 func TestAJobKilledWhileWritingACheckpointUsesTheOneBefore(t *testing.T) {
 	j := newTraining(t, "checkpoint.every=1", "eval.every=0", "-max-restarts=0")
 	p := j.start(2, endless)

@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strconv"
 	"time"
 
@@ -48,6 +50,9 @@ func (t *trainer) setUp() error {
 		return err
 	}
 	if loaded == nil {
+		if _, err := os.Stat(filepath.Join(t.cfg.Out, weightsName)); err == nil {
+			g.warn(fmt.Sprintf("%s holds a %s but no checkpoint, so the job starts afresh, and replaces that file when it ends", t.cfg.Out, weightsName))
+		}
 		if err := t.build(nil); err != nil {
 			return err
 		}
