@@ -13,7 +13,6 @@ import (
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/internal/session"
-	"github.com/drover-ml/drover/internal/version"
 	"github.com/drover-ml/drover/kernels"
 )
 
@@ -108,45 +107,6 @@ func (g *Group) Kernels() kernels.Set { return g.backend.Kernels }
 
 // Comm returns the collectives of all ranks, on the device's memory.
 func (g *Group) Comm() *collective.Comm { return g.backend.Comm }
-
-// Progress is what a step of a program's own loop adds to metrics.jsonl.
-type Progress struct {
-	Step               int // from 1
-	Loss, LR, GradNorm float64
-	TokensPerSecond    float64
-	Skipped            bool
-	Metrics            map[string]float64
-}
-
-// Log records a step, for the launcher's display and its report. Rank 0's
-// numbers are kept, and no rank waits for another.
-func (g *Group) Log(p Progress) error {
-	g.progress(session.Working, p.Step)
-	if err := errors.Join(g.sound(), g.announce(metrics.Start{ResumedFrom: int64(max(p.Step-1, 0))})); err != nil {
-		return err
-	}
-	return g.emit(metrics.Step{
-		Step: int64(p.Step), Loss: metrics.Float(p.Loss), LR: metrics.Float(p.LR), GradNorm: metrics.Float(p.GradNorm),
-		TokensPerS: metrics.Float(p.TokensPerSecond), Skipped: p.Skipped, Metrics: floats(p.Metrics),
-	})
-}
-
-// LogEval records an evaluation after a step, as Log does.
-func (g *Group) LogEval(step int, loss float64, own map[string]float64) error {
-	g.Alive()
-	if err := g.sound(); err != nil {
-		return err
-	}
-	return g.emit(metrics.Eval{Step: int64(step), ValLoss: metrics.Float(loss), Metrics: floats(own)})
-}
-
-func floats(values map[string]float64) map[string]metrics.Float {
-	converted := make(map[string]metrics.Float, len(values))
-	for name, v := range values {
-		converted[name] = metrics.Float(v)
-	}
-	return converted
-}
 
 // Alive tells the watchdog that this rank is getting on. An Optimizer's steps do
 // so already; it is for long work between them, such as an evaluation.
@@ -259,29 +219,6 @@ func (g *Group) sound() error {
 		return err
 	}
 	return context.Cause(g.ctx)
-}
-
-// emit writes an event that all ranks have in common.
-func (g *Group) emit(e metrics.Event) error {
-	if g.Rank() != 0 {
-		return nil
-	}
-	return g.session.Emit(e)
-}
-
-// warn says something that all ranks have in common. If it cannot be written,
-// nor can the next step's event, which ends the job.
-func (g *Group) warn(text string) { _ = g.emit(metrics.Warning{Text: text}) }
-
-// announce writes the group's one start event.
-func (g *Group) announce(e metrics.Start) error {
-	if g.announced {
-		return nil
-	}
-	g.announced = true
-	e.World, e.Device, e.Collective = g.World(), g.backend.Kind, g.Comm().Name()
-	e.Ranks, e.Epoch, e.Version = g.session.Ranks(), g.session.Epoch(), version.String()
-	return g.emit(e)
 }
 
 // hostRanks returns the largest group size that leaves no group across two hosts.

@@ -5,10 +5,8 @@ import (
 	"fmt"
 	"math"
 	"path/filepath"
-	"syscall"
 	"time"
 
-	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/checkpoint"
 	"github.com/drover-ml/drover/internal/exit"
@@ -311,107 +309,10 @@ func (t *trainer) drain() error {
 // restartClock leaves what has happened since the last step out of the next one's time.
 func (t *trainer) restartClock() { t.group.Device().Stream().Record(t.flight(t.step).ended) }
 
-// evaluate measures the loss on all of the validation data.
-func (t *trainer) evaluate() error {
-	if err := t.collect(t.step); err != nil {
-		return err
-	}
-	began, main := time.Now(), t.group.Device().Stream()
-	main.Zero(t.totals)
-	t.opt.NeedAll()
-	b := Batch{Step: t.step, Loss: t.totals.Slice(0, 1), Metrics: t.totals.Slice(1, t.totals.Len())}
-	first, share := part(t.spec.EvalSamples, t.group.World(), t.group.Rank())
-	for at := 0; at < share; at += t.plan.microBatch {
-		t.group.progress(session.Evaluating, t.step)
-		b.First, b.Samples = int64(first+at), min(t.plan.microBatch, share-at)
-		if err := t.model.(Evaluator).Evaluate(&b); err != nil {
-			return t.modelError(fmt.Errorf("evaluation: %w", err))
-		}
-		if err := t.group.sound(); err != nil {
-			return err
-		}
-	}
-	main.Copy(t.pinnedTotals, t.totals)
-	if err := main.Sync(t.group.Context()); err != nil {
-		return err
-	}
-	if err := t.group.sound(); err != nil {
-		return err
-	}
-	e, err := t.ledger.blank()
-	if err != nil {
-		return err
-	}
-	e.step, e.isEval, e.took, e.tokens = t.step, true, time.Since(began), float64(t.spec.EvalSamples)*float64(t.spec.Tokens)
-	copy(e.sums, device.Elements[float64](t.pinnedTotals))
-	t.ledger.post(e)
-	err = t.ledger.flush()
-	t.restartClock()
-	return err
-}
-
 func (t *trainer) writeTrace() error {
 	if err := t.drain(); err != nil {
 		return err
 	}
 	defer t.restartClock()
 	return t.timeline.endTrace(t.group.Context(), t.group.control, filepath.Join(t.cfg.Out, traceName))
-}
-
-// save begins a checkpoint of the step just queued. If it is on trial, older
-// ones stay until a later step has shown that its weights have not blown up.
-func (t *trainer) save(onTrial bool) error {
-	t.group.progress(session.Saving, t.step)
-	t.lastSave = time.Now()
-	r := checkpoint.Request{
-		Step: t.step, Keep: t.cfg.Checkpoint.Keep, ForGood: every(t.step, t.cfg.Checkpoint.KeepEvery), OnTrial: onTrial, Done: t.group.saved,
-	}
-	if t.group.Rank() == 0 {
-		var err error
-		if r.Own, err = marshalState(t.model); err != nil {
-			return t.modelError(err)
-		}
-		if r.Run, err = t.record(); err != nil {
-			return err
-		}
-		r.Clock = t.ledger.watch(t.step)
-	}
-	return t.saver.Save(t.group.Context(), r)
-}
-
-// saveAndEnd leaves a durable checkpoint. Unless this was the job's last step,
-// it returns the error of the signal that stopped it.
-func (t *trainer) saveAndEnd(last bool) error {
-	if err := t.drain(); err != nil {
-		return err
-	}
-	switch f := t.flight(t.step); {
-	case f.skippedRun >= skipLimit, last && f.lossFailed && f.skippedRun >= endSkipLimit:
-		return t.diverged(t.step, f.skippedRun)
-	case last && f.skippedRun > 1:
-		t.group.warn(fmt.Sprintf("the last %d steps were skipped, as their gradients were not finite", f.skippedRun))
-	}
-	// No step follows, so only an evaluation can tell against these weights.
-	if err := t.save(t.ledger.evalFailed); err != nil {
-		return err
-	}
-	if err := t.saver.Wait(); err != nil || last {
-		return err
-	}
-	// The ranks may have had different signals, or none, and must end alike.
-	mine, _ := t.group.session.Requests()
-	signal := []int64{int64(mine)}
-	if err := t.group.control.Do(t.group.Context(), collective.AllReduce(device.Of(signal), device.Of(signal), collective.Max)); err != nil {
-		return err
-	}
-	return t.group.together(fmt.Errorf("%w after step %d, which has a checkpoint; the same command again resumes", exit.Signal(syscall.Signal(signal[0])), t.step))
-}
-
-// diverged ends a job whose step was the last of a run of non-finite ones.
-func (t *trainer) diverged(step, run int) error {
-	if err := errors.Join(t.drain(), t.saver.Wait()); err != nil {
-		return err
-	}
-	return t.group.together(exit.Fatalf("the gradients have been non-finite since step %d, for %d steps on end, and none of those steps was applied. "+
-		"The update before them may be the cause, and earlier checkpoints are kept: lower optimizer.lr, and go back to one with -resume-from", step-run+1, run))
 }

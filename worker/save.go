@@ -1,0 +1,72 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/drover-ml/drover/collective"
+	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/checkpoint"
+	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/session"
+)
+
+// save begins a checkpoint of the step just queued. If it is on trial, older
+// ones stay until a later step has shown that its weights have not blown up.
+func (t *trainer) save(onTrial bool) error {
+	t.group.progress(session.Saving, t.step)
+	t.lastSave = time.Now()
+	r := checkpoint.Request{
+		Step: t.step, Keep: t.cfg.Checkpoint.Keep, ForGood: every(t.step, t.cfg.Checkpoint.KeepEvery), OnTrial: onTrial, Done: t.group.saved,
+	}
+	if t.group.Rank() == 0 {
+		var err error
+		if r.Own, err = marshalState(t.model); err != nil {
+			return t.modelError(err)
+		}
+		if r.Run, err = t.record(); err != nil {
+			return err
+		}
+		r.Clock = t.ledger.watch(t.step)
+	}
+	return t.saver.Save(t.group.Context(), r)
+}
+
+// saveAndEnd leaves a durable checkpoint. Unless this was the job's last step,
+// it returns the error of the signal that stopped it.
+func (t *trainer) saveAndEnd(last bool) error {
+	if err := t.drain(); err != nil {
+		return err
+	}
+	switch f := t.flight(t.step); {
+	case f.skippedRun >= skipLimit, last && f.lossFailed && f.skippedRun >= endSkipLimit:
+		return t.diverged(t.step, f.skippedRun)
+	case last && f.skippedRun > 1:
+		t.group.warn(fmt.Sprintf("the last %d steps were skipped, as their gradients were not finite", f.skippedRun))
+	}
+	// No step follows, so only an evaluation can tell against these weights.
+	if err := t.save(t.ledger.evalFailed); err != nil {
+		return err
+	}
+	if err := t.saver.Wait(); err != nil || last {
+		return err
+	}
+	// The ranks may have had different signals, or none, and must end alike.
+	mine, _ := t.group.session.Requests()
+	signal := []int64{int64(mine)}
+	if err := t.group.control.Do(t.group.Context(), collective.AllReduce(device.Of(signal), device.Of(signal), collective.Max)); err != nil {
+		return err
+	}
+	return t.group.together(fmt.Errorf("%w after step %d, which has a checkpoint; the same command again resumes", exit.Signal(syscall.Signal(signal[0])), t.step))
+}
+
+// diverged ends a job whose step was the last of a run of non-finite ones.
+func (t *trainer) diverged(step, run int) error {
+	if err := errors.Join(t.drain(), t.saver.Wait()); err != nil {
+		return err
+	}
+	return t.group.together(exit.Fatalf("the gradients have been non-finite since step %d, for %d steps on end, and none of those steps was applied. "+
+		"The update before them may be the cause, and earlier checkpoints are kept: lower optimizer.lr, and go back to one with -resume-from", step-run+1, run))
+}
