@@ -212,11 +212,14 @@ func TestClusterSplitLetsOnlyOneSideGoOn(t *testing.T) {
 	}
 	f.launchers[2].AwaitOutput("not a majority")
 	f.Heal()
-	f.awaitWorld(f.launchers[0], 4)
+	// They may come back one at a time.
+	harness.Await(f.Run, f.launchers[0], func(s metrics.Start) bool { return s.World == 4 })
 	f.stop(f.launchers...)
 	f.wantFailures(1)
-	if starts := harness.All[metrics.Start](f.Run); len(starts) != 3 {
-		t.Errorf("there were %d groups, want 3: %+v", len(starts), starts)
+	for _, start := range harness.All[metrics.Start](f.Run) {
+		if start.Ranks[0].Host != f.Hosts[0].Name {
+			t.Errorf("the other side has formed a group: %+v", start.Ranks)
+		}
 	}
 }
 

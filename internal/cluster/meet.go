@@ -23,6 +23,9 @@ const (
 	// absence is the longest that a lost host is awaited when -min-np allows going
 	// on without it, and how long a waiting host may be silent.
 	absence = 10 * time.Second
+	// stragglers is how long the return of one host waits for that of others, which
+	// after a split try again at their own pace.
+	stragglers = sendTimeout
 	// proposalInterval keeps two proposers with different views from a fast duel.
 	proposalInterval = 200 * time.Millisecond
 )
@@ -313,8 +316,12 @@ func (h *host) mayShrink(r *roster, hosts []*state, v view, waited time.Duration
 		return false, "; the hosts here are not a majority, so they may not go on alone"
 	}
 	// There is no point in waiting again for hosts that the last roster did without.
-	nobodyNew := last != nil && !slices.ContainsFunc(last.Seats, func(s seat) bool { return !r.has(s.Card.ID) && !slices.Contains(r.Retired, s.Card.ID) })
-	return waited >= grace || nobodyNew && (!h.me.Run.Regroup || len(hosts) > len(last.Seats)), ""
+	if last != nil && !slices.ContainsFunc(last.Seats, func(s seat) bool { return !r.has(s.Card.ID) && !slices.Contains(r.Retired, s.Card.ID) }) {
+		if grace = min(grace, stragglers); !h.me.Run.Regroup {
+			grace = 0
+		}
+	}
+	return waited >= grace, ""
 }
 
 // missing returns the ranks that no present host would run, and the hosts that had
