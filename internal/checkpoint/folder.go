@@ -104,16 +104,24 @@ func (f folder) readManifest(step int) (*Manifest, []byte, error) {
 	if m.Step != step {
 		return nil, nil, damaged("%s is that of step %d", manifestName, m.Step)
 	}
-	for _, want := range m.files() {
-		info, err := os.Stat(filepath.Join(f.at(step), want.Name))
-		if err != nil {
-			return nil, nil, damagedIfGone(err)
-		}
-		if info.Size() != int64(want.Bytes) {
-			return nil, nil, damaged("%s has %d bytes and should have %d", want.Name, info.Size(), want.Bytes)
-		}
+	if err := m.findFiles(f.at(step)); err != nil {
+		return nil, nil, err
 	}
 	return m, data, nil
+}
+
+// findFiles checks that a folder holds every file at its right length.
+func (m *Manifest) findFiles(dir string) error {
+	for _, want := range m.files() {
+		info, err := os.Stat(filepath.Join(dir, want.Name))
+		if err != nil {
+			return damagedIfGone(err)
+		}
+		if info.Size() != int64(want.Bytes) {
+			return damaged("%s has %d bytes and should have %d", want.Name, info.Size(), want.Bytes)
+		}
+	}
+	return nil
 }
 
 // damagedIfGone tells damage from a failure that may pass, such as a file

@@ -134,7 +134,7 @@ type vouch struct {
 	Stall time.Duration
 }
 
-func (s *Saver) write(ctx context.Context, r Request, began time.Time, held time.Duration) error {
+func (s *Saver) write(ctx context.Context, r Request, began time.Time, held time.Duration) (err error) {
 	data, err := s.snapshot.bytes(ctx)
 	// The order matters. A Comm is marked as failed before its calls are
 	// released, so if it is sound now, none that the snapshot follows was cut
@@ -149,9 +149,13 @@ func (s *Saver) write(ctx context.Context, r Request, began time.Time, held time
 	}
 
 	partial := s.partial(r.Step)
-	if s.leads() {
-		defer os.RemoveAll(partial) // after a failure, which is often a full disk
-	}
+	defer func() {
+		// A failure is often a full disk. After a success, the name may already
+		// belong to the next checkpoint.
+		if err != nil && s.leads() {
+			os.RemoveAll(partial)
+		}
+	}()
 	mine := s.describe(data)
 	var failure error
 	var received []File
@@ -309,6 +313,9 @@ func (s *Saver) commit(ctx context.Context, r Request, partial string, words [][
 		return saved, err
 	}
 	if err := s.writeFile(ctx, partial, manifestName, manifest); err != nil {
+		return saved, err
+	}
+	if err := m.findFiles(partial); err != nil {
 		return saved, err
 	}
 	if err := s.folder.publish(partial, r.Step, s.Warn); err != nil {

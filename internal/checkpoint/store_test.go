@@ -499,6 +499,25 @@ func TestAFullDiskIsNamedOnEveryRankAndCostsNothing(t *testing.T) {
 	}
 }
 
+func TestAStepMayBeSavedAgainAtOnce(t *testing.T) {
+	j := newJob(t, t.TempDir(), 3)
+	j.id.Tensors = model.Tensors[:1]
+	j.mustSave(slices.Repeat([]int{1}, 40)...)
+	j.must(j.load(0, 1))
+}
+
+func TestACheckpointThatHasLostAShardIsNotCommitted(t *testing.T) {
+	j := newJob(t, t.TempDir(), 2)
+	j.mustSave(1)
+	next := request(2)
+	next.Keep, next.Clock = 1, func(context.Context) (Clock, error) {
+		shard, _ := filepath.Glob(folderOf(j.out).join(partialPrefix+"*", shardName(1)))
+		return Clock{}, os.Remove(shard[0])
+	}
+	wantOnAll[error](t, j.save(next), shardName(1))
+	wantNames(t, j.out, stepName(1))
+}
+
 func TestSharesThatLeaveAGapAreNotCommitted(t *testing.T) {
 	j := newJob(t, t.TempDir(), 2)
 	errs := j.run(func(ctx context.Context, r rank) error {
