@@ -210,16 +210,3 @@ func (s *Store) takeParcel(ctx context.Context, holder int, p parcel) error {
 	}
 	return s.folder.publish(partial, p.Step, s.Warn)
 }
-
-// receiveFile writes a rank's blocks up to an empty one, and describes them.
-func (s *Store) receiveFile(ctx context.Context, from int, w *fileWriter) (f File, err error) {
-	for {
-		block, _, err := s.peers.receive(ctx, from, blockBytes)
-		if err != nil || len(block) == 0 {
-			return f, err
-		}
-		f.add(block)
-		w.write(block)
-		s.Progress()
-	}
-}

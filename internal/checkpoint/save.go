@@ -324,36 +324,3 @@ func (s *Saver) commit(ctx context.Context, r Request, partial string, words [][
 	s.pruner.committed(r, m.Clock)
 	return saved, nil
 }
-
-// fileWriter writes one file. Its first failure sticks, and close reports it.
-type fileWriter struct {
-	file *os.File
-	err  error
-}
-
-func createFile(partial, name string) *fileWriter {
-	w := &fileWriter{err: os.MkdirAll(partial, 0o777)}
-	if w.err == nil {
-		w.file, w.err = os.Create(filepath.Join(partial, name))
-	}
-	return w
-}
-
-func (w *fileWriter) write(data []byte) {
-	if w.err == nil {
-		_, w.err = w.file.Write(data)
-	}
-}
-
-func (w *fileWriter) close() error {
-	if w.file == nil {
-		return w.err
-	}
-	if w.err == nil {
-		w.err = w.file.Sync()
-	}
-	if err := w.file.Close(); w.err == nil {
-		w.err = err
-	}
-	return w.err
-}

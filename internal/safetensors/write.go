@@ -19,6 +19,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/paced"
 )
 
 // Writer writes a file of fp32 tensors. Whatever was at its path stays until
@@ -50,7 +51,7 @@ func Create(path string, tensors []Tensor, metadata map[string]string) (*Writer,
 	if err != nil {
 		return nil, fmt.Errorf("write %s: %w", path, err)
 	}
-	w := &Writer{path: path, draft: draft, out: bufio.NewWriterSize(draft, 256<<10), digest: sha256.New(), missing: elements}
+	w := &Writer{path: path, draft: draft, out: bufio.NewWriterSize(&paced.Writer{File: draft}, 256<<10), digest: sha256.New(), missing: elements}
 	if _, err := w.out.Write(head); err != nil {
 		return nil, w.fail(err)
 	}
