@@ -89,7 +89,8 @@ typedef struct drover_place {
 } drover_place;
 
 /* Meets the other ranks, however they were started, and opens this rank's device. A program that
- * nothing started as a rank is a job of one. Pass DROVER_ABI_VERSION. options may be NULL. Collective. */
+ * nothing started as a rank is a job of one. Pass DROVER_ABI_VERSION. options and place may be NULL.
+ * It reads and sets the environment, so no other thread may change that meanwhile. Collective. */
 drover_status drover_join(int abi_version, const drover_options *options, drover_group **group, drover_place *place);
 
 /* Leaves the job, and closes all that was made on the group.

@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -55,6 +54,7 @@ func goJoin(abi C.int, given *C.drover_options, handle *C.uintptr_t, place *C.dr
 			given = new(C.drover_options)
 		}
 		*handle = 0
+		followEnvironment()
 		options, err := optionsOf(given)
 		if err != nil {
 			return err
@@ -102,23 +102,6 @@ func optionsOf(given *C.drover_options) (worker.Options, error) {
 	}
 	o.Device, o.GPU = "cuda", visible[n]
 	return o, nil
-}
-
-// lend sets a variable, unless value is NULL, until undo is called.
-func lend(name string, value *C.char) (undo func()) {
-	if value == nil {
-		return func() {}
-	}
-	// These fail only for a bad name, or a NUL in the value.
-	old, wasSet := os.LookupEnv(name)
-	_ = os.Setenv(name, C.GoString(value))
-	return func() {
-		if wasSet {
-			_ = os.Setenv(name, old)
-		} else {
-			_ = os.Unsetenv(name)
-		}
-	}
 }
 
 //export goLeave

@@ -75,23 +75,26 @@ class Checkpoints:
         self._job._catch_signals()
 
     def steps(self, last: int) -> Iterator[int]:
-        """Loads, and yields the steps that are left, counted from 1. It calls `after` for each, and saves the last."""
+        """Loads, and yields the steps that are left, counted from 1. It calls `after` for each."""
         for step in range(self.load() + 1, last + 1):
             self._job._polled_at = self._job._polled_at or 0
             yield step
-            self._asked |= step == last
-            self.after(step)
-        self.wait()
+            self.after(step, last=step == last)
 
-    def after(self, step: int) -> None:
-        """Ends a step: saves if that is due or was asked for, and raises `Stopped` if the job was asked to stop."""
+    def after(self, step: int, *, last: bool = False) -> None:
+        """Ends a step: saves if that is due or was asked for, and raises `Stopped` if the job was asked to stop.
+
+        With last, it saves in any case, and waits until that is durable.
+        """
         job = self._job
         self._optimizer._enter()
         if job._polled_at != step:  # One vote a step, so that several Checkpoints all save the same one.
             job._polled_at = step
             job._vote()
-        if self._asked or (self._every and step % self._every == 0):
+        if last or self._asked or (self._every and step % self._every == 0):
             self.save(step)
+        if last:
+            self.wait()
         if job._stop and not any(other._asked and other._optimizer._handle for other in job._checkpoints):
             self.wait()
             job._exit()

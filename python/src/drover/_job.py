@@ -297,4 +297,9 @@ def _leave_at_exit() -> None:
         os._exit(1)
 
 
-os.register_at_fork(after_in_child=lambda: _current and _current._release_signals())
+def _in_child() -> None:
+    if _current is not None:
+        _current._release_signals()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -23,7 +23,9 @@ def needs_store() -> bool:
 
 def through_store() -> tuple[bytes, bytes, object]:
     """Returns rank 0's address and a secret, with the store, which must be kept until all have met."""
-    store, rank, _ = next(torch.distributed.rendezvous("env://"))
+    from torch.distributed.rendezvous import rendezvous  # Some builds lack it.
+
+    store, rank, _ = next(rendezvous("env://"))
     key = f"drover/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_rounds)}"
     if rank == 0:
         host = os.environ["MASTER_ADDR"]

@@ -112,7 +112,7 @@ class Optimizer(torch.optim.Optimizer):
         job._follow_stream()
         self._lib.drover_optimizer_new(job._handle, ct.byref(config), ct.byref(self._handle))
         self._finalize = weakref.finalize(self, _close, job, self._handle, flat)
-        self._finalize.atexit = False  # The job closes it, and knows why.
+        self._finalize.atexit = False  # type: ignore[misc]  # The job closes it, and knows why.
         views, weight, grad = [], ct.c_void_p(), ct.c_void_p()
         for i, p in enumerate(self._trained):
             self._lib.drover_optimizer_tensor(self._handle, i, ct.byref(weight), ct.byref(grad))
@@ -159,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
             raise UsageError(f"GradScaler sees only this rank's gradients, so it would be wrong. {REMEDIES}")
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         lib, handle = self._lib, self._enter()
         if self._scaled and not self._scale_taken:

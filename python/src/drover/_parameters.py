@@ -78,7 +78,7 @@ def _check(trained: list[Parameter]) -> None:
     first, starts = trained[0], dict[int, str]()
     for p in trained:
         t = p.tensor
-        if isinstance(t, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(t):
             raise UsageError(f"{p.name} belongs to a lazy module; run the model once before making the optimizer")
         if t.layout != torch.strided or type(t.data) is not torch.Tensor:
             raise UsageError(f"{p.name} is not a plain dense tensor; Drover does not combine with FSDP or DTensor")
