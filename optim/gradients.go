@@ -32,6 +32,9 @@ func (o *Optimizer) Begin(last bool) {
 // Ready says that the work now on the main stream writes the whole of Grad(i) for
 // this micro-batch. A gradient that is not made Ready counts as zero.
 func (o *Optimizer) Ready(i int) {
+	if o.reduced {
+		o.fail(fmt.Errorf("%s was Ready after Reduce, so its gradient is lost; call Step first", o.layout.name(i)))
+	}
 	if o.written[i] {
 		o.fail(fmt.Errorf("%s was Ready twice in one micro-batch, so a gradient may be lost; call Begin between micro-batches", o.layout.name(i)))
 	}

@@ -54,6 +54,7 @@ type Optimizer struct {
 	begun      bool   // some tensor is written
 	last       bool   // this micro-batch is the step's last
 	sent       int    // buckets whose reduction has been queued
+	reduced    bool   // Reduce has been called
 	hostExtras []hostExtra
 }
 

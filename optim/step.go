@@ -15,10 +15,22 @@ import (
 // ahead, to exchange sparse rows, or as Config.SkipUnused says. On a CPU it does
 // the work, and so waits for the other ranks, within ctx too. If it fails it
 // aborts the Comm, so that the other ranks do not wait for this one.
-func (o *Optimizer) Step(ctx context.Context) error {
+func (o *Optimizer) Step(ctx context.Context) error { return o.advance(ctx, true) }
+
+// Reduce queues the part of the next Step that changes no weight: the reductions
+// that are left, and the norm. It is optional, for a caller whose own work before
+// Step would otherwise leave the device idle. The gradients and the extras are
+// then final. It is collective, and waits and fails as Step does.
+func (o *Optimizer) Reduce(ctx context.Context) error { return o.advance(ctx, false) }
+
+func (o *Optimizer) advance(ctx context.Context, update bool) error {
 	watch := o.bound(ctx)
-	if at, err := o.nextSlot(ctx); err == nil {
-		o.step(ctx, at)
+	at, _ := o.nextSlot(ctx) // Its failure is o.err.
+	if o.err == nil && !o.reduced {
+		o.measure(ctx, at)
+	}
+	if o.reduced = !update; update && o.err == nil {
+		o.apply(ctx, at)
 	}
 	o.unbound(ctx, watch)
 	o.fail(o.side.Err())
@@ -44,7 +56,7 @@ func (o *Optimizer) unbound(ctx context.Context, watch func() bool) {
 	}
 }
 
-func (o *Optimizer) step(ctx context.Context, at *slot) {
+func (o *Optimizer) measure(ctx context.Context, at *slot) {
 	o.adoptWeights()
 	o.reduce()
 	o.reduceRows(ctx)
@@ -62,12 +74,15 @@ func (o *Optimizer) step(ctx context.Context, at *slot) {
 		o.fail(o.runner.SumTotals(o.life, o.main, o.totals))
 	}
 	end()
+}
+
+func (o *Optimizer) apply(ctx context.Context, at *slot) {
 	sitting := o.findIdle(ctx, at)
 	if o.err != nil {
 		return
 	}
 
-	end = o.span(o.main, "update", -1)
+	end := o.span(o.main, "update", -1)
 	o.sendGroups(at)
 	o.update.Apply()
 	if o.sharedNorms.Len() > 0 {

@@ -43,9 +43,12 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_gradient_changed_after_backward(job, change, steps):
     model, optimizer, _ = started(job, steps)
+    before = model.bias.detach().clone()
     CHANGES[change](model)
-    with pytest.raises(drover.UsageError, match=REMEDIES):
-        optimizer.step()
+    for _ in range(2):
+        with pytest.raises(drover.UsageError, match=REMEDIES):
+            optimizer.step()
+    assert torch.equal(model.bias, before)
 
 
 def test_grad_scaler(job):

@@ -153,6 +153,8 @@ static void refusals(void) {
   OK(drover_optimizer_ready(o, (int[]){0, 1}, 2));
   REFUSED(drover_optimizer_begin(o, 0), "step first");
   REFUSED(drover_barrier(g), "after its step");
+  OK(drover_optimizer_reduce(o));
+  REFUSED(drover_optimizer_ready(o, (int[]){0}, 1), "reduced");
   OK(drover_optimizer_step(o));
   OK(drover_optimizer_report(o, 0, &report));
   CHECK(report.applied == 1 && report.loss_scale == 1);

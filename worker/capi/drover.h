@@ -148,7 +148,7 @@ drover_status drover_log(drover_group *group, const drover_progress *progress);
  *
  * Buffers are on the device. Counts are in elements, and as in NCCL: where one side has a part for
  * each rank, count is the length of one part. In place is as in NCCL too. They are refused between
- * drover_optimizer_begin with last set and drover_optimizer_step. */
+ * drover_optimizer_begin with last set, or drover_optimizer_reduce, and drover_optimizer_step. */
 
 typedef enum drover_reduction {
   DROVER_SUM = 0,
@@ -268,6 +268,10 @@ drover_status drover_optimizer_need(drover_optimizer *optimizer, int tensor);
 /* Says that the work now on the stream overwrites the gradients of n tensors for this micro-batch.
  * They must then be left alone until the next drover_optimizer_begin or drover_optimizer_step. */
 drover_status drover_optimizer_ready(drover_optimizer *optimizer, const int *tensors, size_t n);
+
+/* Queues the part of the step that changes no weight: the reductions that are left, and the norm. It is
+ * optional, and keeps the device busy if the program has work of its own before the step. Collective. */
+drover_status drover_optimizer_reduce(drover_optimizer *optimizer);
 
 /* Updates the weights. A gradient that is not finite on any rank skips the step on all. Collective. */
 drover_status drover_optimizer_step(drover_optimizer *optimizer);

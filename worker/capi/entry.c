@@ -60,6 +60,7 @@ drover_status drover_optimizer_read(drover_optimizer *o, int tensor, float *dst)
 drover_status drover_optimizer_begin(drover_optimizer *o, int last) { ENTER(goBegin(ID(o), last)); }
 drover_status drover_optimizer_need(drover_optimizer *o, int tensor) { ENTER(goNeed(ID(o), tensor)); }
 drover_status drover_optimizer_ready(drover_optimizer *o, const int *tensors, size_t n) { ENTER(goReady(ID(o), (int *)tensors, n)); }
+drover_status drover_optimizer_reduce(drover_optimizer *o) { ENTER(goReduce(ID(o))); }
 drover_status drover_optimizer_step(drover_optimizer *o) { ENTER(goStep(ID(o))); }
 drover_status drover_optimizer_set(drover_optimizer *o, const drover_settings *settings, size_t n) {
   ENTER(goSet(ID(o), (drover_settings *)settings, n));

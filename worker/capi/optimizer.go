@@ -19,6 +19,7 @@ type optimizer struct {
 	group       *group
 	fixedScale  float32
 	ready       []bool // by tensor, in this micro-batch
+	reduced     bool
 	steps       int
 	checkpoints []*worker.Checkpoints
 }
@@ -203,6 +204,9 @@ func goReady(id C.uintptr_t, first *C.int, n C.size_t) status {
 		if err != nil {
 			return err
 		}
+		if o.reduced {
+			return refusef("the step's gradients have been reduced; step first")
+		}
 		for at, i := range tensors {
 			if o.ready[i] {
 				for _, i := range tensors[:at] {
@@ -219,13 +223,24 @@ func goReady(id C.uintptr_t, first *C.int, n C.size_t) status {
 	})
 }
 
+//export goReduce
+func goReduce(id C.uintptr_t) status {
+	return with(id, func(o *optimizer) error {
+		if err := o.othersQuiet(); err != nil {
+			return err
+		}
+		o.group.sending, o.reduced = o, true
+		return o.Reduce(o.group.Context())
+	})
+}
+
 //export goStep
 func goStep(id C.uintptr_t) status {
 	return with(id, func(o *optimizer) error {
 		if err := o.othersQuiet(); err != nil {
 			return err
 		}
-		o.group.sending = nil
+		o.group.sending, o.reduced = nil, false
 		o.steps++
 		clear(o.ready)
 		return o.Step(o.group.Context())

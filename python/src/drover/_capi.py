@@ -107,6 +107,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "optimizer_begin": [_ptr, _int],
     "optimizer_need": [_ptr, _int],
     "optimizer_ready": [_ptr, _ptr, _size],
+    "optimizer_reduce": [_ptr],
     "optimizer_step": [_ptr],
     "optimizer_set": [_ptr, _ptr, _size],
     "optimizer_loss_scale": [_ptr, _ptr],

@@ -8,6 +8,7 @@ been sent by step() goes then. Ranks need not agree on any of this.
 
 import ctypes as ct
 import functools
+import operator
 import weakref
 
 import torch
@@ -23,6 +24,7 @@ REMEDIES = (
     "optimizer.no_sync()"
 )
 _UNKNOWN = -2  # a version that no tensor has, nor has next
+_grad_of, _version_of = operator.attrgetter("grad"), operator.attrgetter("_version")
 
 
 class Gradients:
@@ -32,7 +34,8 @@ class Gradients:
         self._job, self._lib, self._handle = job, job._lib, handle
         self._names, self._params = [p.name for p in parameters], [p.tensor for p in parameters]
         self._views, self._overlap = views, overlap
-        self._indices = [ct.byref(ct.c_int(i)) for i in range(len(views))]
+        self._all = list(range(len(views)))
+        self._indices = [ct.byref(ct.c_int(i)) for i in self._all]
         self._unsent: tuple[list[int], object] = ([], None)  # the last step's, and as a C array
         # Each view's version when it last arrived or was used by a step. Writing in place raises it.
         self._versions = [_UNKNOWN] * len(views)
@@ -95,8 +98,31 @@ class Gradients:
             view.zero_().add_(grad)
         self._params[i].grad = view
 
-    def finish(self) -> None:
-        """Checks every gradient, and hands over those that have not been sent. The device may be waiting."""
+    def reduce(self) -> None:
+        """Checks every gradient, and begins the step with the part that changes no weight.
+
+        Looking at hundreds of tensors takes a good fraction of a step. So where the outcome cannot
+        change what is sent, the device gets its work first.
+        """
+        sent = all(self._sent)
+        if sent:
+            self._lib.drover_optimizer_reduce(self._handle)
+        if not all(map(operator.is_, map(_grad_of, self._params), self._views)):
+            unsent = self._review()
+        elif self._job.world == 1 and not any(self._arrived):
+            unsent = self._all
+        elif all(self._arrived) and list(map(_version_of, self._views)) == self._versions:
+            unsent = [] if sent else [i for i in self._all if not self._sent[i]]
+        else:
+            unsent = self._review()
+        if not sent:
+            if unsent != self._unsent[0]:
+                self._unsent = unsent, _capi.array(ct.c_int, unsent)
+            self._lib.drover_optimizer_ready(self._handle, self._unsent[1], len(unsent))
+            self._lib.drover_optimizer_reduce(self._handle)
+
+    def _review(self) -> list[int]:
+        """Goes through the gradients one by one, and returns those that have yet to be sent."""
         unsent, versions = [], self._versions
         columns = zip(self._params, self._views, self._arrived, self._sent, versions, strict=True)
         for i, (p, view, arrived, sent, version) in enumerate(columns):
@@ -117,9 +143,7 @@ class Gradients:
                 elif self._job.world > 1 and view._version == version:
                     raise self._spent(i)
                 unsent.append(i)
-        if unsent != self._unsent[0]:
-            self._unsent = unsent, _capi.array(ct.c_int, unsent)
-        self._lib.drover_optimizer_ready(self._handle, self._unsent[1], len(unsent))
+        return unsent
 
     def stepped(self) -> None:
         self.passes = max(self.passes, *self._counts)

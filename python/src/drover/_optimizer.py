@@ -167,8 +167,8 @@ class Optimizer(torch.optim.Optimizer):
         if (settings := self._read_settings()) != self._settings:
             lib.drover_optimizer_set(handle, _capi.array(_capi.Settings, settings), len(settings))
             self._settings = settings
+        self._gradients.reduce()
         self._follow_weights()
-        self._gradients.finish()
         lib.drover_optimizer_step(handle)
         # Anything may read a weight next, and not only its module's forward.
         lib.drover_optimizer_need(handle, -1)
