@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/drover-ml/drover/internal/units"
 )
 
 var (
@@ -47,7 +49,7 @@ type MismatchError struct {
 func (e *MismatchError) Error() string {
 	var parts []string
 	for _, side := range e.sides() {
-		parts = append(parts, fmt.Sprintf("%s called %v", rankList(side), e.Calls[side[0]]))
+		parts = append(parts, fmt.Sprintf("%s called %v", units.Ranks(side), e.Calls[side[0]]))
 	}
 	return "ranks made different calls: " + strings.Join(parts, "; ")
 }
@@ -81,24 +83,4 @@ func (e *MismatchError) sides() [][]int {
 		sides[i] = append(sides[i], rank)
 	}
 	return sides
-}
-
-// rankList writes sorted ranks as "rank 3" or "ranks 0-2, 5".
-func rankList(ranks []int) string {
-	if len(ranks) == 1 {
-		return fmt.Sprintf("rank %d", ranks[0])
-	}
-	var runs []string
-	for len(ranks) > 0 {
-		n := 1
-		for n < len(ranks) && ranks[n] == ranks[0]+n {
-			n++
-		}
-		run := fmt.Sprint(ranks[0])
-		if n > 1 {
-			run += fmt.Sprintf("-%d", ranks[n-1])
-		}
-		runs, ranks = append(runs, run), ranks[n:]
-	}
-	return "ranks " + strings.Join(runs, ", ")
 }

@@ -63,5 +63,5 @@ func ExampleCompare() {
 		1: {Calls: []collective.Call{sum(8), sum(512)}},
 		2: {Calls: []collective.Call{sum(8), {Kind: collective.KindBarrier}}},
 	}))
-	// Output: ranks made different calls: ranks 0-1 called all_reduce(512 bf16, sum); rank 2 called barrier()
+	// Output: ranks made different calls: ranks 0, 1 called all_reduce(512 bf16, sum); rank 2 called barrier()
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/internal/exit"
-	"github.com/drover-ml/drover/internal/rendezvous"
+	"github.com/drover-ml/drover/internal/units"
 )
 
 const (
@@ -110,7 +110,7 @@ func frozen(ranks []Status) (Verdict, bool) {
 	s := ranks[slices.IndexFunc(ranks, func(s Status) bool { return s.Frozen != "" })]
 	cause := "frozen: " + s.Frozen
 	if len(all) > 1 {
-		cause += "; also " + rendezvous.RankList(all[1:])
+		cause += "; also " + units.Ranks(all[1:])
 	}
 	return Verdict{Rank: s.Rank, Cause: cause}, true
 }
@@ -136,7 +136,7 @@ func absent(ranks []Status) (Verdict, bool) {
 	if len(missing) == 0 {
 		return Verdict{}, false
 	}
-	cause := rendezvous.RankList(missing) + " did not join the group in time; check their logs, or raise -join-timeout"
+	cause := units.Ranks(missing) + " did not join the group in time; check their logs, or raise -join-timeout"
 	return Verdict{Rank: missing[0], Cause: cause, Code: exit.Failed}, true
 }
 
@@ -208,7 +208,7 @@ func recentCalls(ranks []Status) string {
 	slices.SortStableFunc(lines, func(a, b string) int { return len(makers[a]) - len(makers[b]) })
 	var text strings.Builder
 	for _, line := range lines[:min(len(lines), shownGroups)] {
-		fmt.Fprintf(&text, "\n  last calls of %s: %s", rendezvous.RankList(makers[line]), line)
+		fmt.Fprintf(&text, "\n  last calls of %s: %s", units.Ranks(makers[line]), line)
 	}
 	return text.String()
 }

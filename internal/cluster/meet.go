@@ -347,7 +347,7 @@ func (h *host) describeMissing(present []*state, v view) string {
 	if names != nil {
 		text = strings.Join(names, ", ")
 	}
-	text += " (" + rendezvous.RankList(ranks) + ")"
+	text += " (" + units.Ranks(ranks) + ")"
 	for _, p := range v {
 		if p.addr == h.board.seed && len(present) == 1 && p.failed != nil {
 			text += fmt.Sprintf("; -join %s: %v", h.Join, p.failed)

@@ -109,7 +109,7 @@ func statuses(accounts []account) (ranks []blame.Status) {
 		} else if errors.Is(a.away, errNoAnswer) {
 			what = "does not answer"
 		}
-		end := blame.NewEnd(blame.Lost, a.First, fmt.Sprintf("host %s (%s) %s", a.Name, rendezvous.RankList(a.ranks()), what))
+		end := blame.NewEnd(blame.Lost, a.First, fmt.Sprintf("host %s (%s) %s", a.Name, units.Ranks(a.ranks()), what))
 		for _, rank := range a.ranks() {
 			ranks = append(ranks, blame.Status{Rank: rank, End: end})
 		}

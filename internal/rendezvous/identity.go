@@ -53,27 +53,6 @@ func (id Identity) show(name string) string {
 	return value
 }
 
-// RankList writes sorted ranks as "rank 3" or "ranks 0-2, 5".
-func RankList(ranks []int) string {
-	if len(ranks) == 1 {
-		return fmt.Sprintf("rank %d", ranks[0])
-	}
-	var runs []string
-	for len(ranks) > 0 {
-		n := 1
-		for n < len(ranks) && ranks[n] == ranks[0]+n {
-			n++
-		}
-		if n > 2 {
-			runs = append(runs, fmt.Sprintf("%d-%d", ranks[0], ranks[n-1]))
-		} else {
-			n, runs = 1, append(runs, fmt.Sprint(ranks[0]))
-		}
-		ranks = ranks[n:]
-	}
-	return "ranks " + strings.Join(runs, ", ")
-}
-
 // HostNames names hosts by their host names. The second and later of one name, as
 // when several launchers share a machine, get "#2" and so on after it.
 func HostNames(hostnames []string) []string {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/drover-ml/drover/internal/awake"
 	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/units"
 )
 
 // The meeting is a star, of five messages for each rank but rank 0:
@@ -92,7 +93,7 @@ type MissingError struct {
 }
 
 func (e *MissingError) Error() string {
-	text := fmt.Sprintf("%s did not join within %s", RankList(e.Ranks), e.Timeout)
+	text := fmt.Sprintf("%s did not join within %s", units.Ranks(e.Ranks), e.Timeout)
 	if e.Detail != "" {
 		text += " (" + e.Detail + ")"
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/drover-ml/drover/internal/blame"
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/metrics"
-	"github.com/drover-ml/drover/internal/rendezvous"
+	"github.com/drover-ml/drover/internal/units"
 )
 
 const (
@@ -167,5 +167,5 @@ func (c *Crew) stragglers(now time.Duration, statuses []blame.Status) []metrics.
 	}
 	c.warned = true
 	return []metrics.Event{metrics.Warning{Text: fmt.Sprintf("%s exited %s ago, but not %s; a rank that waits for one that has exited will hang",
-		rendezvous.RankList(done), aloneTime, rendezvous.RankList(running))}}
+		units.Ranks(done), aloneTime, units.Ranks(running))}}
 }

@@ -22,7 +22,7 @@ import (
 	"github.com/drover-ml/drover/internal/control"
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/metrics"
-	"github.com/drover-ml/drover/internal/rendezvous"
+	"github.com/drover-ml/drover/internal/units"
 )
 
 const (
@@ -219,7 +219,7 @@ func (c *Crew) Halt() error {
 	if !within(haltGrace, reaped) {
 		if c.Signal(syscall.SIGKILL); !within(killTimeout, reaped) {
 			err = exit.Fatalf("%s did not die within %s of SIGKILL, which means a stuck driver or file system; the host may need a reboot",
-				rendezvous.RankList(c.running()), killTimeout)
+				units.Ranks(c.running()), killTimeout)
 		}
 	}
 	if !c.own() {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+	"strings"
 )
 
 // Count writes n to three figures: 950, 12.3k, 124M, 1.56B.
@@ -56,4 +57,25 @@ func Plural(n int, noun string) string {
 		return "1 " + noun
 	}
 	return strconv.Itoa(n) + " " + noun + "s"
+}
+
+// Ranks writes sorted ranks as "rank 3" or "ranks 0-2, 5".
+func Ranks(ranks []int) string {
+	if len(ranks) == 1 {
+		return fmt.Sprintf("rank %d", ranks[0])
+	}
+	var runs []string
+	for len(ranks) > 0 {
+		n := 1
+		for n < len(ranks) && ranks[n] == ranks[0]+n {
+			n++
+		}
+		if n > 2 {
+			runs = append(runs, fmt.Sprintf("%d-%d", ranks[0], ranks[n-1]))
+		} else {
+			n, runs = 1, append(runs, fmt.Sprint(ranks[0]))
+		}
+		ranks = ranks[n:]
+	}
+	return "ranks " + strings.Join(runs, ", ")
 }
