@@ -11,6 +11,7 @@ import (
 
 	"github.com/drover-ml/drover/internal/checkpoint"
 	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/optim"
 	"github.com/drover-ml/drover/worker/gpt"
 )
 
@@ -57,7 +58,7 @@ func (t *trained) describe() error {
 		return n
 	}
 	t.config = gpt.Config{Layers: size("layers"), Width: size("width"), Heads: size("heads"), Context: size("context"), Vocab: size("vocab")}
-	same := func(a gpt.Tensor, b checkpoint.Tensor) bool {
+	same := func(a optim.Tensor, b checkpoint.Tensor) bool {
 		return a.Name == b.Name && slices.Equal(a.Shape, b.Shape)
 	}
 	if t.config.Check() != nil || !slices.EqualFunc(t.config.Tensors(), t.Tensors, same) {

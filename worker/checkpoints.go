@@ -90,8 +90,8 @@ func (c *Checkpoints) Load() (step int, state []byte, err error) {
 // Save begins a checkpoint of the steps so far, numbered step, with state as the
 // program's own; only rank 0's is kept. It waits for those steps, and for the
 // last checkpoint if that is still being written, and the device then waits while
-// this rank's share is copied to host memory. The writing goes on in the background, and a failure of it is
-// returned by the next call.
+// this rank's share is copied to host memory. The writing goes on in the
+// background, and a failure of it is returned by the next call.
 func (c *Checkpoints) Save(step int, state []byte) error {
 	g := c.opt.group
 	if step < 1 {

@@ -8,6 +8,8 @@ package gpt
 import (
 	"fmt"
 	"math"
+
+	"github.com/drover-ml/drover/optim"
 )
 
 // Config is the size of a model.
@@ -15,21 +17,6 @@ type Config struct {
 	Layers, Width, Heads int
 	Context              int // the tokens in a sequence
 	Vocab                int
-}
-
-// Tensor is one of a model's parameters.
-type Tensor struct {
-	Name  string
-	Shape []int
-}
-
-// Len returns the number of elements.
-func (t Tensor) Len() int {
-	n := 1
-	for _, d := range t.Shape {
-		n *= d
-	}
-	return n
 }
 
 // Tensors are numbered in the order that the forward pass reads them: the two
@@ -57,16 +44,17 @@ const namePrefix = "transformer."
 func layer(l int) int { return firstLayer + l*layerTensors }
 
 // Tensors returns the parameters, in the order that the forward pass reads them.
-func (c Config) Tensors() []Tensor {
+// Their Type is left as fp32.
+func (c Config) Tensors() []optim.Tensor {
 	d := c.Width
-	tensors := []Tensor{
-		{namePrefix + "wte.weight", []int{c.Vocab, d}},
-		{namePrefix + "wpe.weight", []int{c.Context, d}},
+	tensors := []optim.Tensor{
+		{Name: namePrefix + "wte.weight", Shape: []int{c.Vocab, d}},
+		{Name: namePrefix + "wpe.weight", Shape: []int{c.Context, d}},
 	}
 	add := func(name string, shape ...int) {
 		tensors = append(tensors,
-			Tensor{namePrefix + name + ".weight", shape},
-			Tensor{namePrefix + name + ".bias", []int{shape[len(shape)-1]}})
+			optim.Tensor{Name: namePrefix + name + ".weight", Shape: shape},
+			optim.Tensor{Name: namePrefix + name + ".bias", Shape: []int{shape[len(shape)-1]}})
 	}
 	for l := range c.Layers {
 		h := fmt.Sprintf("h.%d.", l)

@@ -6,7 +6,6 @@ import (
 	"strconv"
 
 	"github.com/drover-ml/drover/device"
-	"github.com/drover-ml/drover/optim"
 	"github.com/drover-ml/drover/worker"
 	"github.com/drover-ml/drover/worker/tokens"
 )
@@ -88,7 +87,8 @@ func (t *Trainer) Declare(j *worker.Job) (worker.Spec, error) {
 		Files: map[string][]byte{"config.json": c.HuggingFace()},
 	}
 	for _, tensor := range c.Tensors() {
-		spec.Tensors = append(spec.Tensors, optim.Tensor{Name: tensor.Name, Shape: tensor.Shape, Type: device.BFloat16})
+		tensor.Type = device.BFloat16
+		spec.Tensors = append(spec.Tensors, tensor)
 	}
 	return spec, nil
 }
