@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/job"
@@ -37,6 +38,9 @@ func runInit(_ context.Context, flags *flag.FlagSet, args []string) error {
 	if path == "-" {
 		_, err := fmt.Print(job.Template())
 		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return exit.Usage(err)
 	}
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if errors.Is(err, fs.ErrExist) {
