@@ -52,11 +52,12 @@ func copyExample(t *testing.T, name string) example {
 
 // buildExample builds an example as a module of its own, from which Drover's internal
 // packages are out of reach. A workspace lets it reuse what the checkout has compiled.
+// It reads more go.mod files than a build of the checkout does, so Go may have to fetch some.
 func buildExample(t *testing.T, name string) example {
 	t.Helper()
 	e := copyExample(t, name)
 	for _, args := range [][]string{{"mod", "init", "example.com/trainer"}, {"work", "init", ".", harness.Root(t)}, {"build"}} {
-		harness.Start(t, harness.Cmd{Path: harness.Tool(t, "go"), Args: args, Dir: e.dir, Env: []string{"GOPROXY=off"}}).WantExit(0)
+		harness.Start(t, harness.Cmd{Path: harness.Tool(t, "go"), Args: args, Dir: e.dir}).WantExit(0)
 	}
 	return e
 }
@@ -227,7 +228,33 @@ func TestExampleEmbedding(t *testing.T) {
 	p.WantExit(0).WantOutput("one of 4", "a job of its own")
 }
 
-// The GPT is the third example. All that it takes from internal/ is the reader of a file format.
+func TestExampleLocalSGD(t *testing.T) {
+	e := buildExample(t, "localsgd")
+	trainer := filepath.Join(e.dir, "trainer")
+	goroot := harness.Start(t, harness.Cmd{Path: harness.Tool(t, "go"), Args: []string{"env", "GOROOT"}}).WantExit(0).Stdout()
+	src := filepath.Join(strings.TrimSpace(goroot), "src")
+	files := []string{filepath.Join(harness.Root(t), "LICENSE"), filepath.Join(src, "net/http/server.go"), filepath.Join(src, "runtime/asm_amd64.s")}
+	feed := func(address string) string {
+		p := harness.Start(t, harness.Cmd{Path: trainer, Args: append([]string{"-share", "-addr", address, "feed"}, files...), Service: true})
+		p.AwaitOutput("feeding on ")
+		return strings.TrimSpace(strings.TrimPrefix(p.Stdout(), "feeding on "))
+	}
+	address := feed("127.0.0.1:0")
+	feed(address)
+
+	p := harness.Start(t, harness.Cmd{Args: []string{"-np", "3", "-out", "out", "--", trainer, "-addr", address, "train"}, Dir: e.dir}).WantExit(0)
+	// A guess gets a third of the lines right, at a loss of ln 3.
+	last := harness.Last[metrics.Eval](harness.Watch(t, filepath.Join(e.dir, "out")))
+	if !(last.Metrics["accuracy"] > 0.8 && last.ValLoss < 0.5) {
+		t.Errorf("it ended with %+v", last)
+	}
+	// The ranks see different lines, so only the averaging can give them the same weights.
+	if same := fmt.Sprintf("held-out loss %v,", float64(last.ValLoss)); strings.Count(p.Output(), same) != 3 {
+		t.Errorf("not every rank says %q", same)
+	}
+}
+
+// The GPT is an example too. All that it takes from internal/ is the reader of a file format.
 func TestTheGPTUsesThePublicInterface(t *testing.T) {
 	imports := harness.Start(t, harness.Cmd{
 		Path: harness.Tool(t, "go"), Args: []string{"list", "-f", `{{join .Imports " "}}`, "./worker/gpt"}, Dir: harness.Root(t),
