@@ -317,3 +317,30 @@ func TestClusterFindsItsWayPastAContainerBridge(t *testing.T) {
 		t.Errorf("the job ended at step %d", done.Step)
 	}
 }
+
+// A job that is submitted twice has the same secret and port both times.
+func TestClusterRefusesTheSameJobOnOtherHostsInTheSameOut(t *testing.T) {
+	t.Parallel()
+	first := newClusterFleet(t, 2, "")
+	first.startAll()
+	first.awaitWorld(first.launchers[0], 2)
+	_, port, _ := net.SplitHostPort(first.args[3])
+	second := []string{"-nnodes", "2", "-join", "127.0.0.1:" + port, "steps=1"}
+	host := first.Hosts[1]
+	clusterWantAll([]*harness.Process{first.launchOn(host, second...), first.launchOn(host, second...)}, 2, "in use by a running job")
+
+	// A list of hosts has no port.
+	listed := newClusterJob(t)
+	p := listed.launch("-H", "localhost:1,127.0.0.1:1")
+	listed.awaitTraining(p)
+	listed.launch("-H", "localhost:1,127.0.0.1:1", "steps=1").WantExit(2).WantOutput("in use by a running job")
+
+	first.stop(first.launchers...)
+	listed.stop(p)
+	for _, j := range []*clusterJob{first.clusterJob, listed} {
+		if starts := harness.All[metrics.Start](j.Run); len(starts) != 1 {
+			t.Errorf("there are %d starts", len(starts))
+		}
+		j.wantFailures(0)
+	}
+}

@@ -141,6 +141,7 @@ type host struct {
 
 	mu       sync.Mutex
 	locks    map[string]*outlock.Lock
+	group    string // for which they are claimed
 	savesIn  string // the folder that holds the checkpoints
 	progress progress
 }

@@ -64,6 +64,9 @@ func (h *host) meet() (*roster, error) {
 			h.me.Waiting, h.me.Formed, h.me.Doubtful, h.me.Record, h.me.Run = false, r, nil, r.Record, runState{}
 			h.publish()
 			clear(h.said)
+			if err := h.claim(r.Group); err != nil {
+				return nil, err
+			}
 			return r, nil
 		}
 		for _, p := range v {
@@ -225,13 +228,23 @@ func lastFormed(hosts []*state) *roster {
 	return slices.MaxFunc(hosts, func(a, b *state) int { return cmp.Compare(a.Formed.epoch(), b.Formed.epoch()) }).Formed
 }
 
+// groupOf names the group that the hosts carry on, or a new one. A roster that one of
+// them has only accepted may have been in force on a host that is away.
+func groupOf(hosts []*state) string {
+	latest := slices.MaxFunc(hosts, func(a, b *state) int { return cmp.Compare(a.promised(), b.promised()) })
+	if r := cmp.Or(lastFormed(hosts), latest.Accepted); r != nil {
+		return r.Group
+	}
+	return rand.Text()
+}
+
 // draft returns the roster that the present hosts could form, or else any obstacle
 // beyond the absence of others.
 func (h *host) draft(present []*state, v view, waited time.Duration) (_ *roster, obstacle string, _ error) {
 	last, hosts := lastFormed(present), slices.Clone(present)
 	order(hosts, last)
 	hosts = hosts[:min(len(hosts), h.Hosts)]
-	r := &roster{ID: rand.Text(), After: last.epoch(), Port: hosts[0].Port, Folder: hosts[0].Folder}
+	r := &roster{ID: rand.Text(), Group: groupOf(present), After: last.epoch(), Port: hosts[0].Port, Folder: hosts[0].Folder}
 	var cards []card
 	var names []string
 	for _, s := range hosts {
@@ -366,6 +379,9 @@ func (h *host) timedOut(present []*state, v view, obstacle string, senior bool) 
 	}
 	cause := fmt.Sprintf("gave up after %s of waiting for %s%s; present: %s", h.Timeouts.Join, h.describeMissing(present, v), obstacle, strings.Join(here, ", "))
 	if ranks, _ := h.missing(present); h.me.Formed == nil && senior && h.me.Card.Convener && len(ranks) > 0 {
+		if err := h.claim(groupOf(present)); err != nil {
+			return err
+		}
 		h.store(metrics.Failure{Rank: ranks[0], Cause: cause})
 	}
 	return exit.Fatalf("%s. Check the other launchers' output, or raise -join-timeout", cause)

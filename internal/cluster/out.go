@@ -28,6 +28,12 @@ func (h *host) adopt(dir string) (events string, err error) {
 		if err != nil {
 			return "", err
 		}
+		if h.group != "" {
+			if err := lock.Claim(h.group); err != nil {
+				lock.Release()
+				return "", err
+			}
+		}
 		if lock.Warning != "" {
 			h.Console.Show(metrics.Warning{Text: lock.Warning})
 		}
@@ -45,6 +51,19 @@ func (h *host) adopt(dir string) (events string, err error) {
 	}
 	h.savesIn = dir
 	return h.Out, nil
+}
+
+// claim takes the folders for a group, against any other that the same command has started.
+func (h *host) claim(group string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.group = group
+	for _, lock := range h.locks {
+		if err := lock.Claim(group); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // tag is equal on the launchers of one job, which may so share a folder.

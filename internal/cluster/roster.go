@@ -15,6 +15,8 @@ import (
 type roster struct {
 	ID    string `json:"id"`
 	Epoch uint64 `json:"epoch"`
+	// Group is the same in every roster that follows from a job's first.
+	Group string `json:"group"`
 	// After is the epoch of the last roster that any of its hosts saw in force.
 	After uint64 `json:"after,omitempty"`
 	// Retired lists the hosts that have left and count as being on its side.

@@ -1,7 +1,9 @@
 // Package outlock keeps two jobs from writing to one folder.
 //
 // The lock is the kernel's, on a file in the folder, so it ends with its process
-// and is never stale. The launchers of one job share it.
+// and is never stale. The launchers of one job share it. Until they have met, they
+// cannot be told from those of the same command submitted twice, so it is taken in two
+// stages: Take before the meeting, and Claim after it.
 package outlock
 
 import (
@@ -20,13 +22,14 @@ import (
 )
 
 const (
-	// FileName is the lock's file. Its lines are the job's tag, the ID, and who took it.
+	// FileName is the lock's file. Its lines are those of a record.
 	FileName = ".lock"
 
-	// The door's byte is held while a process reads or writes the file, and the
-	// room's for as long as it runs.
+	// The door's byte is held while a process reads or writes the file. The room's
+	// is held from Take on, and the desk's from Claim on.
 	doorByte = 0
 	roomByte = 1
+	deskByte = 2
 
 	doorTimeout = 10 * time.Second
 	// roomTimeout allows for a launcher that has been killed and is still dying.
@@ -36,6 +39,7 @@ const (
 // A Lock is a hold on a folder.
 type Lock struct {
 	file *os.File
+	dir  string
 	// ID is equal for two holders only if they see the same folder. It lasts as long
 	// as one job keeps coming back to it.
 	ID string
@@ -53,8 +57,8 @@ func Take(dir, tag string) (*Lock, error) {
 	if err != nil {
 		return nil, exit.Usagef("cannot use out: %w", err)
 	}
-	l := &Lock{file: file}
-	switch err := l.enter(dir, tag); {
+	l := &Lock{file: file, dir: dir}
+	switch err := l.enter(tag); {
 	case errors.Is(err, unix.ENOLCK), errors.Is(err, unix.ENOSYS), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EINVAL):
 		l.Warning = fmt.Sprintf("the file system of %s has no locks (%v), so nothing keeps a second job out of it", dir, err)
 	case err != nil:
@@ -64,34 +68,75 @@ func Take(dir, tag string) (*Lock, error) {
 	return l, nil
 }
 
-func (l *Lock) enter(dir, tag string) error {
+// A record is what the file holds.
+type record struct{ tag, id, holder, group string }
+
+func (l *Lock) enter(tag string) error {
+	return l.edit(func(r *record) error {
+		stranger := tag == "" || tag != r.tag
+		if err := l.share(roomByte, stranger, r); err != nil {
+			return err
+		}
+		if stranger {
+			*r = record{tag: tag, id: rand.Text(), holder: self()}
+		}
+		l.ID = r.id
+		return nil
+	})
+}
+
+// Claim keeps out other groups that have the same tag. The group's name must have no
+// newline.
+func (l *Lock) Claim(group string) error {
+	if l.Warning != "" {
+		return nil
+	}
+	return l.edit(func(r *record) error {
+		if err := l.share(deskByte, group != r.group, r); err != nil {
+			return err
+		}
+		r.group, r.holder = group, self()
+		return nil
+	})
+}
+
+func self() string {
+	host, _ := os.Hostname() // It is only for a message.
+	return fmt.Sprintf("pid %d on %s", os.Getpid(), host)
+}
+
+// edit changes the record behind the door.
+func (l *Lock) edit(change func(*record) error) error {
 	if err := l.await(doorByte, doorTimeout); err != nil {
 		return fmt.Errorf("lock %s: %w", l.file.Name(), err)
 	}
 	defer func() { _ = l.set(doorByte, unix.F_UNLCK) }() // Closing the file lets go of it too.
-	text, err := io.ReadAll(io.LimitReader(l.file, 1024))
+	text, err := io.ReadAll(io.NewSectionReader(l.file, 0, 1024))
 	if err != nil {
 		return err
 	}
-	theirs, rest, _ := strings.Cut(string(text), "\n")
-	id, holder, _ := strings.Cut(rest, "\n")
-	if l.ID = id; tag == "" || tag != theirs {
-		l.ID = rand.Text()
-		err := l.await(roomByte, roomTimeout)
-		if taken(err) {
-			return exit.Usagef("%s is in use by a running job (%s); stop that job, or choose another out", dir, strings.TrimSpace(holder))
+	lines := strings.Split(string(text)+"\n\n\n", "\n")
+	r := record{lines[0], lines[1], lines[2], lines[3]}
+	if err := change(&r); err != nil {
+		return err
+	}
+	text = fmt.Appendf(nil, "%s\n%s\n%s\n%s\n", r.tag, r.id, r.holder, r.group)
+	if _, err := l.file.WriteAt(text, 0); err != nil {
+		return exit.Fatal(err)
+	}
+	return l.file.Truncate(int64(len(text)))
+}
+
+// share takes a byte along with those who hold it. A stranger to them may not.
+func (l *Lock) share(offset int64, stranger bool, r *record) error {
+	if stranger {
+		if err := l.await(offset, roomTimeout); taken(err) {
+			return exit.Usagef("%s is in use by a running job (%s); stop that job, or choose another out", l.dir, r.holder)
 		} else if err != nil {
 			return err
 		}
-		if err := l.file.Truncate(0); err != nil {
-			return err
-		}
 	}
-	host, _ := os.Hostname() // It is only for the message above.
-	if _, err := l.file.WriteAt(fmt.Appendf(nil, "%s\n%s\n%-80s\n", tag, l.ID, fmt.Sprintf("pid %d on %s", os.Getpid(), host)), 0); err != nil {
-		return exit.Fatal(err)
-	}
-	return l.set(roomByte, unix.F_RDLCK)
+	return l.set(offset, unix.F_RDLCK)
 }
 
 // await takes the lock on one byte for this process alone.

@@ -43,3 +43,22 @@ func TestAnEmptyTagSharesWithNobody(t *testing.T) {
 	take(t, dir, "")
 	wantRefusal(t, dir, "")
 }
+
+func TestOneGroupClaimsAFolderUntilItsLastMemberLeaves(t *testing.T) {
+	dir := t.TempDir()
+	first, second, twin := take(t, dir, "job"), take(t, dir, "job"), take(t, dir, "job")
+	for _, member := range []*Lock{first, second, first} {
+		if err := member.Claim("one"); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, member := range []*Lock{first, second} {
+		if err := twin.Claim("two"); exit.Code(err) != exit.BadUsage || !strings.Contains(err.Error(), "in use by a running job (pid ") {
+			t.Fatalf("a second group's claim gives %v", err)
+		}
+		member.Release()
+	}
+	if err := twin.Claim("two"); err != nil {
+		t.Fatal(err)
+	}
+}
