@@ -13,7 +13,7 @@ fail() {
 	exit 2
 }
 
-[[ $# -eq 1 || $# -eq 2 ]] && [[ $1 != -* ]] || fail "$usage"
+[[ ($# -eq 1 || $# -eq 2) && $1 != -* ]] || fail "$usage"
 output=$(realpath -m "$1")
 prefix=$(realpath -m "${2:-${CUDA12:-/usr/local/cuda}}")
 

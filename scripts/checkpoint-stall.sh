@@ -22,6 +22,7 @@ head -c 16000000 /dev/urandom >"$work/data"
 "$LAUNCHER" -np 1 "$root/examples/gpt2-124m.yaml" "out=$work/out" "data.train=$work/data" data.val_fraction=0 \
 	"steps=$((3 * every))" "checkpoint.every=$every" checkpoint.keep=1 "$@" >&2
 
+# shellcheck disable=SC2016 # It is awk's $0.
 field='function field(name) { return match($0, "\"" name "\":[-0-9.e+]+") ? substr($0, RSTART + length(name) + 3, RLENGTH - length(name) - 3) + 0 : 0 }'
 awk "$field"' /"event":"step"/ { if (last) print field("step"), (field("time") - last) * 1000; last = field("time") }' \
 	"$work/out/metrics.jsonl" >"$work/steps"

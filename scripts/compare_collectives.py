@@ -70,9 +70,7 @@ def gloo_rank() -> None:
     import torch
     import torch.distributed as dist
 
-    warnings.simplefilter(
-        "ignore", FutureWarning
-    )  # newer releases rename two of the calls
+    warnings.simplefilter("ignore", FutureWarning)  # newer releases rename two of the calls
     dist.init_process_group("gloo")
     for op, size, runs in cases():
         whole = torch.ones(size // 4)
@@ -139,32 +137,19 @@ def main() -> None:
         }
         best: dict[tuple[str, str, int], float] = {}
         for name, command in list(commands.items()) * ROUNDS:
-            for line in subprocess.check_output(
-                command, env=env, text=True
-            ).splitlines():
+            for line in subprocess.check_output(command, env=env, text=True).splitlines():
                 if '{"op"' in line:
                     result = json.loads(line[line.index("{") :])
                     key = name, result["op"], result["bytes"]
                     best[key] = min(result["ms"], best.get(key, result["ms"]))
 
-    print(
-        f"| {ranks} ranks, ms | Bytes | "
-        + " | ".join(commands)
-        + " |\n|---|---|---|---|---|"
-    )
+    print(f"| {ranks} ranks, ms | Bytes | " + " | ".join(commands) + " |\n|---|---|---|---|---|")
     for op, size, _ in cases():
-        print(
-            f"| {op} | {size:,} | "
-            + " | ".join(f"{best[name, op, size]:.3g}" for name in commands)
-            + " |"
-        )
+        print(f"| {op} | {size:,} | " + " | ".join(f"{best[name, op, size]:.3g}" for name in commands) + " |")
     for peer in ("Open MPI", "Gloo"):
-        ratios = [
-            best[peer, op, size] / best["Drover", op, size] for op, size, _ in cases()
-        ]
-        print(
-            f"\nDrover's speed is {statistics.geometric_mean(ratios):.2f}× {peer}'s in geometric mean, and {min(ratios):.2f}× at worst."
-        )
+        ratios = [best[peer, op, size] / best["Drover", op, size] for op, size, _ in cases()]
+        mean, worst = statistics.geometric_mean(ratios), min(ratios)
+        print(f"\nDrover's speed is {mean:.2f} times {peer}'s in geometric mean, and {worst:.2f} times at worst.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,14 @@ logs=$(realpath -m "${LOGS:-$dir/logs}")
 cd "$(dirname "$0")/.."
 
 binary() { echo "$dir/${1//\//-}.test"; }
-packages() { grep -rl --include='*_test.go' '^func TestGPU' -- * | xargs -n1 dirname | sort -u | grep -v gorgonia; }
+# packages [PACKAGE...] prints its arguments, or without any every package that has GPU tests.
+packages() {
+  if [ $# -gt 0 ]; then
+    echo "$@"
+  else
+    grep -rl --include='*_test.go' '^func TestGPU' -- * | xargs -n1 dirname | sort -u | grep -v gorgonia
+  fi
+}
 
 # check NAME PACKAGE COMMAND... runs a test binary in its package's folder and judges its output.
 check() {
@@ -36,11 +43,11 @@ export DROVER_REQUIRE_GPU=1 DROVER_TEST_LAUNCHER=$dir/launcher
 case $mode in
 build)
   go build -ldflags='-s -w' -o "$dir/launcher" ./launcher
-  for package in ${*:-$(packages)}; do go test -c -ldflags='-s -w' -o "$(binary "$package")" "./$package"; done
+  for package in $(packages "$@"); do go test -c -ldflags='-s -w' -o "$(binary "$package")" "./$package"; done
   ;;
 run)
   mkdir -p "$logs"
-  for package in ${*:-$(packages)}; do
+  for package in $(packages "$@"); do
     check "$package" "$package" "$(binary "$package")" -test.v -test.run '^TestGPU' -test.timeout "${TIMEOUT:-10m}"
   done
   ;;
@@ -49,7 +56,8 @@ sanitize)
   export DROVER_SEPARATE_BUFFERS=1
   # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck.
   parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Model$/^Attention' 'ModelWithout/^Attention' 'Optimizer$')
-  for tool in ${*:-memcheck racecheck synccheck}; do
+  [ $# -gt 0 ] || set -- memcheck racecheck synccheck
+  for tool in "$@"; do
     pids=()
     for part in "${parts[@]}"; do
       (

@@ -28,10 +28,7 @@ RULES = {
 def rate(step):
     if step <= WARMUP:
         return step / WARMUP
-    return (
-        FINAL
-        + (1 - FINAL) * (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
-    )
+    return FINAL + (1 - FINAL) * (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
 
 
 def train(start, tokens, rule, out):
@@ -54,9 +51,7 @@ def train(start, tokens, rule, out):
         for group in optimizer.param_groups:
             group["lr"] = LR * rate(step)
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(
-            model(tokens[None, :-1]).logits[0], tokens[1:]
-        )
+        loss = torch.nn.functional.cross_entropy(model(tokens[None, :-1]).logits[0], tokens[1:])
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
@@ -64,8 +59,7 @@ def train(start, tokens, rule, out):
     drover = load_file(Path(out, "model.safetensors"))
     # How far each of Drover's tensors is from this one, as a share of the way that it has come.
     errors = {
-        name: ((drover[name] - p).norm() / (p - first[name]).norm()).item()
-        for name, p in model.named_parameters()
+        name: ((drover[name] - p).norm() / (p - first[name]).norm()).item() for name, p in model.named_parameters()
     }
     return {"losses": losses, "norms": norms, "errors": errors}
 
@@ -73,11 +67,4 @@ def train(start, tokens, rule, out):
 start, text, *runs = sys.argv[1:]
 torch.set_num_threads(1)
 tokens = torch.tensor(list(text.encode()))
-print(
-    json.dumps(
-        {
-            rule: train(start, tokens, rule, out)
-            for rule, out in (run.split("=", 1) for run in runs)
-        }
-    )
-)
+print(json.dumps({rule: train(start, tokens, rule, out) for rule, out in (run.split("=", 1) for run in runs)}))

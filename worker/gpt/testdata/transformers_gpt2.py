@@ -26,7 +26,9 @@ copy.deepcopy(model).half().transformer.save_pretrained(folder / "fp16")  # with
 batch = json.loads((folder / "batch.json").read_text())
 tokens = torch.tensor(batch["tokens"]).view(-1, model.config.n_positions)
 logits = model.double().train()(tokens).logits  # in training mode, any dropout in the config would show
-loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(batch["targets"]), ignore_index=-1, reduction="sum")
+loss = torch.nn.functional.cross_entropy(
+    logits.flatten(0, 1), torch.tensor(batch["targets"]), ignore_index=-1, reduction="sum"
+)
 loss.backward()
 gradients = {name: p.grad.float() for name, p in model.named_parameters()}
 save_file(gradients, folder / "gradients.safetensors", {"loss": repr(loss.item())})
