@@ -57,7 +57,7 @@ sanitize)
   # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck:
   # they are named nvjet, or have C++ names, which ours do not.
   parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Optimizer$')
-  parts+=({'Model$',ModelWithout}/{Attention$,AttentionBackward})
+  for model in 'Model$' ModelWithout; do parts+=("$model/Attention$" "$model/AttentionBackward"); done
   [ $# -gt 0 ] || set -- memcheck racecheck synccheck
   for tool in "$@"; do
     pids=() others=(--kernel-name-exclude kns=nvjet)
