@@ -38,12 +38,23 @@ func (f *clusterFleet) start(host int, more ...string) *harness.Process {
 	return f.launchers[host]
 }
 
-// startAll starts the one that listens last.
+// startAll starts host 0, which listens, last. Without namespaces every host owns the
+// address, so host 0 must have it before the others start.
 func (f *clusterFleet) startAll(more ...string) {
 	f.t.Helper()
-	for host := range slices.Backward(f.Hosts) {
-		f.start(host, more...)
+	if !f.Isolated() {
+		clusterAwaitListening(f.t, f.start(0, more...))
 	}
+	for host := range slices.Backward(f.Hosts) {
+		if host > 0 || f.Isolated() {
+			f.start(host, more...)
+		}
+	}
+}
+
+func clusterAwaitListening(t *testing.T, p *harness.Process) {
+	t.Helper()
+	harness.Eventually(t, "the first launcher to listen", func() bool { return p.Exited() || len(clusterListeners(p.PID())) > 0 })
 }
 
 func (f *clusterFleet) wantAll(status int, output ...string) {
@@ -106,6 +117,7 @@ func TestClusterHostsSurviveTheLossOfRanksAndLaunchers(t *testing.T) {
 
 func TestClusterHostsAllEndAtTheJoinTimeout(t *testing.T) {
 	t.Parallel()
+	harness.NeedNamespaces(t) // Otherwise the first to start owns the address.
 	f := newClusterFleet(t, 3, "-np 6")
 	late := f.start(1)
 	late.AwaitOutput("nothing listens there")

@@ -252,6 +252,7 @@ func TestHostsThatShareNoDiskSaveAndResume(t *testing.T) {
 		args := []string{"-np", "4", "-nnodes", "2", "-join", network.Hosts[0].JoinAddr(), "train.yaml", steps}
 		for i, host := range network.Hosts {
 			hosts = append(hosts, harness.Start(t, harness.Cmd{Args: args, Dir: dirs[i], Host: host, Env: []string{"DROVER_SECRET=a secret of this test's own"}}))
+			clusterAwaitListening(t, hosts[0]) // Without namespaces the second could take its address.
 		}
 		for _, p := range hosts {
 			p.WantExit(0)
