@@ -112,6 +112,25 @@ func TestClusterProgramGetsOnlyTheSignalsThatItCanTake(t *testing.T) {
 	j.wantFailures(0)
 }
 
+func TestClusterProgramThatDoesNotPollIsEndedByASignal(t *testing.T) {
+	t.Parallel()
+	trainer, dir := clusterTrainer(t, "does not poll"), t.TempDir()
+	alone := harness.Start(t, harness.Cmd{Path: trainer[3], Dir: dir, Env: trainer[2:3]})
+	harness.Watch(t, filepath.Join(dir, "out")).AwaitStep(alone, 1)
+	alone.Signal(syscall.SIGTERM)
+	if status := alone.WaitFor(25 * time.Second); status != -int(syscall.SIGTERM) {
+		t.Errorf("alone, it ended with status %d", status)
+	}
+
+	p, j := clusterProgram(t, []string{"-np", "2"}, trainer...)
+	j.AwaitStep(p, 1)
+	p.Signal(syscall.SIGTERM)
+	if status := p.WaitFor(25 * time.Second); status != 143 { // After 30 s it would be killed.
+		t.Errorf("the launcher ended with status %d", status)
+	}
+	j.wantFailures(0)
+}
+
 // clusterFaults are the ways for rank 1 to go wrong, and what must be said of each.
 var clusterFaults = []struct {
 	part  string

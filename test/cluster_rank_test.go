@@ -57,7 +57,7 @@ func clusterPlay(part string) error {
 	case odd && part == "exits before joining":
 		return nil
 	}
-	s, err := session.Join(context.Background(), session.Options{Out: "out", Device: "cpu", OwnProcess: true, Stops: true})
+	s, err := session.Join(context.Background(), session.Options{Out: "out", Device: "cpu", OwnProcess: true, Stops: part != "does not poll"})
 	if err != nil {
 		return err
 	}
@@ -106,7 +106,7 @@ func clusterSteps(s *session.Session, part string, odd bool) error {
 			return err
 		}
 		for _, vote := range votes {
-			if vote[0] != 0 && part != "ignores requests" {
+			if vote[0] != 0 && part != "ignores requests" && part != "does not poll" {
 				return exit.WithCode(128+int(vote[0]), errors.New("stopped"))
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -78,8 +79,13 @@ func TestClusterStopsOnOneStepWithACheckpoint(t *testing.T) {
 		{syscall.SIGTERM, (*harness.Process).SignalAll},
 		{syscall.SIGINT, (*harness.Process).Signal},
 		{syscall.SIGINT, (*harness.Process).SignalAll},
+		{syscall.SIGHUP, (*harness.Process).Signal},
+		{syscall.SIGHUP, (*harness.Process).SignalAll},
 		{syscall.SIGTERM, func(_ *harness.Process, sig syscall.Signal) { _ = syscall.Kill(j.PID(2), sig) }},
 	} {
+		if c.sig == syscall.SIGHUP && signal.Ignored(c.sig) { // Under nohup, the job ignores it too.
+			continue
+		}
 		p := j.launch("-np", "3")
 		harness.Await[metrics.Start](j.Run, p, nil)
 		p.Signal(syscall.SIGUSR1)

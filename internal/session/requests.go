@@ -23,10 +23,16 @@ type requests struct {
 	signals    chan os.Signal
 }
 
-func (r *requests) listen(toSignals bool) {
+func (r *requests) listen(o Options) {
 	r.stopped, r.signals = make(chan struct{}), make(chan os.Signal, 4)
-	if toSignals {
-		signal.Notify(r.signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1)
+	if o.OwnProcess {
+		signal.Notify(r.signals, syscall.SIGUSR1)
+	}
+	if o.OwnProcess && o.Stops { // To catch them for a caller that never polls is to ignore them.
+		signal.Notify(r.signals, syscall.SIGTERM, syscall.SIGINT)
+		if !signal.Ignored(syscall.SIGHUP) { // as under nohup
+			signal.Notify(r.signals, syscall.SIGHUP)
+		}
 	}
 	go func() {
 		interrupted := false

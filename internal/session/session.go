@@ -52,12 +52,12 @@ type Options struct {
 	Order gpus.Order
 	// Identity must be equal on all ranks, or Join shows what differs and fails.
 	Identity map[string]string
-	// OwnProcess lets the session act for the whole process: handle SIGTERM, SIGINT
-	// and SIGUSR1, bind it to cores, show progress, and end it if it stays stuck
+	// OwnProcess lets the session act for the whole process: turn signals into
+	// Requests, bind it to cores, show progress, and end it if it stays stuck
 	// after the group has failed. Leave it off inside someone else's program.
 	OwnProcess bool
-	// Stops says that the caller polls Requests. Otherwise the launcher stops it
-	// with a signal.
+	// Stops says that the caller polls Requests. Otherwise SIGTERM, SIGINT and
+	// SIGHUP are not caught, and the launcher stops it with one.
 	Stops bool
 	// Show, if set, displays events when there is no launcher to do it.
 	Show func(metrics.Event)
@@ -117,7 +117,7 @@ func Join(ctx context.Context, options Options) (*Session, error) {
 	} else {
 		s.overseer = &peers{Session: s}
 	}
-	s.requests.listen(options.OwnProcess)
+	s.requests.listen(options)
 	began := time.Now()
 	var err error
 	if s.group, err = s.overseer.meet(s.ctx); err == nil {
