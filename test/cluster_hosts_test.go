@@ -235,6 +235,25 @@ func TestClusterSplitLetsOnlyOneSideGoOn(t *testing.T) {
 	}
 }
 
+func TestClusterAwaitsAHostWhoseLinkIsCut(t *testing.T) {
+	clusterSlow(t)
+	harness.NeedNamespaces(t)
+	f := newClusterFleet(t, 2, "")
+	f.startAll()
+	f.awaitWorld(f.launchers[0], 2)
+	harness.Delay(t, f.PID(1), time.Second) // That is no failure.
+	f.Hosts[1].Cut()
+	f.awaitFailure(f.launchers[0], 1, "host "+f.Hosts[1].Name)
+	f.launchers[1].AwaitOutput("waiting for " + f.Hosts[0].Name)
+	f.Hosts[1].Mend()
+	if start := f.awaitWorld(f.launchers[0], 2); start.ResumedFrom == 0 {
+		t.Error("the job started afresh")
+	}
+	f.stop(f.launchers...)
+	f.wantFailures(1)
+	f.finish(2)
+}
+
 func TestClusterPausedJobDeclaresNobodyDead(t *testing.T) {
 	clusterSlow(t)
 	f := newClusterFleet(t, 2, "-np 4 -hang-timeout 5s")
