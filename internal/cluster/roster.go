@@ -78,6 +78,11 @@ func (r *roster) seatOf(rank int) (seat, bool) {
 	return seat{}, false
 }
 
+// continues reports whether c is the launcher old, or has taken its place on its host.
+func (r *roster) continues(c, old card) bool {
+	return c.ID == old.ID || !r.has(old.ID) && c.Name == old.Name && c.Index == old.Index
+}
+
 func (r *roster) world() int {
 	last := r.Seats[len(r.Seats)-1]
 	return last.First + last.Ranks

@@ -201,9 +201,10 @@ func (v *verdict) blame(job Job, r *roster, accounts []account, cause blame.Verd
 		}
 	}
 	record := &v.Record
-	if !named || record.Suspect != seat.Card.ID {
-		record.Suspect, record.Strikes = seat.Card.ID, 0
+	if !named || !r.continues(seat.Card, record.Suspect) {
+		record.Strikes = 0
 	}
+	record.Suspect = seat.Card
 	record.Strikes++
 	record.Failures++
 	record.Restarts++
@@ -219,7 +220,7 @@ func (v *verdict) blame(job Job, r *roster, accounts []account, cause blame.Verd
 		v.Ending = &ending{exit.Failed, "the job failed while it was stopping, without a new checkpoint"}
 	case repeated && record.Strikes >= min(maxStrikes, job.MaxRestarts+1) && dispensable(job, r, accounts, seat, record.Saved):
 		v.Retire, v.Note = seat.Card.ID, fmt.Sprintf("leaving out %s, which has failed %d times on end", seat.Name, record.Strikes)
-		record.Failures, record.Suspect, record.Strikes = 0, "", 0
+		record.Failures, record.Suspect, record.Strikes = 0, card{}, 0
 	case job.MaxRestarts == 0:
 		v.Ending = &ending{exit.Failed, "the job failed"}
 	case record.Failures > job.MaxRestarts:
@@ -233,8 +234,12 @@ func (v *verdict) blame(job Job, r *roster, accounts []account, cause blame.Verd
 	}
 }
 
-// dispensable reports whether the job could go on without the host at seat.
+// dispensable reports whether the job could go on without the host at seat. One whose
+// launcher has ended cannot be told to stay away.
 func dispensable(job Job, r *roster, accounts []account, seat seat, saved int64) bool {
+	if errors.Is(accounts[slices.Index(r.Seats, seat)].away, rendezvous.ErrGone) {
+		return false
+	}
 	readable := seat.First > 0 || slices.ContainsFunc(accounts[1:], func(a account) bool { return a.state != nil && a.state.reads(r, saved) })
 	return job.MinNP > 0 && r.world()-seat.Ranks >= job.MinNP && readable
 }

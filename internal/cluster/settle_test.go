@@ -9,6 +9,7 @@ import (
 
 	"github.com/drover-ml/drover/internal/blame"
 	"github.com/drover-ml/drover/internal/exit"
+	"github.com/drover-ml/drover/internal/rendezvous"
 )
 
 // epochOf is two hosts that share a disk, whose one rank each has ended with an error.
@@ -16,7 +17,7 @@ func epochOf(before record, errs ...error) (*roster, []account) {
 	r := &roster{Epoch: 5, Record: before, Folder: "shared"}
 	var accounts []account
 	for rank, name := range []string{"a", "b"} {
-		r.Seats = append(r.Seats, seat{card{ID: name}, name, rank, 1})
+		r.Seats = append(r.Seats, seat{card{ID: name, Name: name}, name, rank, 1})
 		status := blame.Status{Rank: rank, Joins: 1, End: blame.EndOf(rank, errs[rank])}
 		s := &state{Folder: "shared", Newest: before.Saved, Run: runState{Report: &report{Ranks: []blame.Status{status}}}}
 		accounts = append(accounts, account{seat: r.Seats[rank], state: s})
@@ -47,11 +48,35 @@ func TestAHostIsLeftOutOnlyIfTheRestCanGoOn(t *testing.T) {
 		folder string
 		retire string
 	}{{1, "shared", "a"}, {0, "shared", ""}, {2, "shared", ""}, {1, "its own", ""}} {
-		r, accounts := epochOf(record{Failures: 3, Suspect: "a", Strikes: 3}, errors.New("bad"), nil)
+		r, accounts := epochOf(record{Failures: 3, Suspect: card{ID: "a"}, Strikes: 3}, errors.New("bad"), nil)
 		accounts[1].state.Folder = c.folder
 		v := decide(Job{MaxRestarts: 3, MinNP: c.minNP}, r, accounts, 0)
 		if v.Retire != c.retire || c.retire == "" && !strings.Contains(v.Ending.Text, "a fails again and again") {
 			t.Errorf("with %+v the verdict is %+v", c, v)
+		}
+	}
+}
+
+func TestAHostKeepsItsStrikesWhenItsLauncherIsReplaced(t *testing.T) {
+	for _, c := range []struct {
+		suspect card
+		away    error
+		strikes int
+		retire  string
+	}{
+		{card{ID: "earlier", Name: "b"}, rendezvous.ErrGone, 3, ""},
+		{card{ID: "earlier", Name: "b"}, nil, 0, "b"},
+		{card{ID: "earlier", Name: "a"}, nil, 1, ""},
+		{card{ID: "a", Name: "b"}, nil, 1, ""}, // Two launchers may have one name.
+	} {
+		r, accounts := epochOf(record{Suspect: c.suspect, Strikes: 2}, nil, errors.New("bad"))
+		if accounts[1].away = c.away; c.away != nil {
+			accounts[1].state = nil
+		}
+		v := decide(Job{MaxRestarts: 3, MinNP: 1}, r, accounts, 0)
+		says := strings.Contains(v.Failure.Cause, "the last 3 failures were all on b")
+		if v.Record.Strikes != c.strikes || v.Retire != c.retire || says != (c.strikes != 1) {
+			t.Errorf("with %+v the verdict is %+v on %+v", c, v, v.Failure)
 		}
 	}
 }

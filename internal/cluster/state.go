@@ -88,9 +88,9 @@ type record struct {
 	Restarts int    `json:"restarts,omitempty"` // in all
 	Saved    int64  `json:"saved,omitempty"`
 	Started  bool   `json:"started,omitempty"` // so -resume-from has had its effect
-	// Suspect is the host of the last Strikes failures.
-	Suspect string `json:"suspect,omitempty"`
-	Strikes int    `json:"strikes,omitempty"`
+	// Suspect is the launcher on whose host the last Strikes failures were.
+	Suspect card `json:"suspect,omitzero"`
+	Strikes int  `json:"strikes,omitempty"`
 }
 
 // report is how the ranks of one host ended.
