@@ -98,6 +98,17 @@ def test_a_gradient_that_a_step_has_used_up(job):
             again()
 
 
+def test_a_used_up_gradient_stays_so_whatever_is_added_to_it(job):
+    if job.world == 1:
+        pytest.skip("one rank's gradients stay whole")
+    _, optimizer, backward = started(job, 1, overlap=False)
+    optimizer.step()
+    for _ in range(2):
+        backward()
+        with pytest.raises(drover.UsageError, match="zero_grad"):
+            optimizer.step()
+
+
 def test_a_loss_scale_that_is_never_applied(job):
     with pytest.raises(drover.UsageError, match=r"optimizer\.scale"):
         started(job, 1, loss_scale=1024)

@@ -281,6 +281,27 @@ def test_two_optimizers(job):
     assert distance(model, reference) < TOLERANCE
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_generators_backward_may_pass_through_a_discriminator_that_has_stepped(job, set_to_none):
+    def train(rule, rows):
+        models = nn.ModuleList([layers(), layers()]).to(job.device)
+        generator, discriminator = models
+        for_generator, for_discriminator = (rule(m.parameters(), lr=0.1) for m in models)
+        for step in range(4):
+            x = torch.randn(BATCH, 8, generator=torch.Generator().manual_seed(step))[list(rows)].to(job.device)
+            discriminator.zero_grad(set_to_none)
+            fake = generator(x)
+            discriminator(x).square().mean().backward()
+            (discriminator(fake.detach()) - 1).square().mean().backward()
+            for_discriminator.step()
+            generator.zero_grad(set_to_none)
+            discriminator(fake).square().mean().backward()
+            for_generator.step()
+        return models
+
+    assert distance(train(drover.SGD, share(job)), train(torch.optim.SGD, range(BATCH))) < TOLERANCE
+
+
 def test_a_stream_of_the_scripts_own(job):
     if job.device.type != "cuda":
         pytest.skip("needs a GPU")

@@ -74,19 +74,26 @@ class Gradients:
         if grad is not view:
             self._adopt(i, grad)
         elif not self._arrived[i] and view._version == self._versions[i] + 1 and self._job.world > 1:
-            raise self._spent(i)
+            if self.syncing and self._overlaps():
+                raise self._spent(i)
+            # It stays spent, and step() says so unless it is cleared first, as a GAN clears its discriminator's.
+            self._versions[i] = view._version
+            return
         self._arrived[i], self._versions[i] = True, view._version
         if not self.syncing:
             return
         self._counts[i] += 1
-        # Two optimizers share one communicator, on which their buckets could go in any order.
-        if self._counts[i] == self.passes and self._overlap and len(self._job._optimizers) == 1:
+        if self._counts[i] == self.passes and self._overlaps():
             self._job._follow_stream()
             if not self._sending:
                 self._lib.drover_optimizer_begin(self._handle, 1)
                 self._sending = True
             self._sent[i] = True
             self._lib.drover_optimizer_ready(self._handle, self._indices[i], 1)
+
+    def _overlaps(self) -> bool:
+        # Two optimizers share one communicator, on which their buckets could go in any order.
+        return self._overlap and len(self._job._optimizers) == 1
 
     def _adopt(self, i: int, grad: torch.Tensor) -> None:
         view = self._views[i]
