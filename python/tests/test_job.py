@@ -71,6 +71,21 @@ def test_resuming_gives_the_same_bits(job, folder, dtype):
     assert ends[0][1] == ends[1][1]
 
 
+def test_a_resumed_job_may_accumulate_over_more_passes_or_fewer(job, folder):
+    passes = [2, 2, 3, 3, 1, 3]  # The last start begins with a short step, as at the end of an epoch.
+    for last in (2, 4, 6):
+        model = nn.Linear(1, 1, bias=False).to(job.device)
+        nn.init.zeros_(model.weight)
+        optimizer = drover.SGD(model, lr=1)
+        for step in drover.Checkpoints(optimizer, model, out=folder).steps(last):
+            optimizer.zero_grad()
+            for _ in range(passes[step - 1]):
+                model.weight.sum().backward()
+            optimizer.step()
+        optimizer.close()
+    assert model.weight.item() == pytest.approx(-sum(passes))
+
+
 def saved(job, folder, **options):
     model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.BatchNorm1d(3)).to(job.device)
     return model, drover.Checkpoints(drover.SGD(model), model, out=folder, **options)

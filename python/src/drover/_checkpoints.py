@@ -150,7 +150,7 @@ class Checkpoints:
                 {key: value for key, value in group.items() if key not in ("params", "param_names")}
                 for group in self._optimizer.param_groups
             ],
-            "passes": self._optimizer._gradients.passes,
+            "passes": max(self._optimizer._gradients.passes, self._optimizer._gradients.saved_passes),
             "state": {name: x.state_dict() if isinstance(x, Stateful) else x for name, x in self._state.items()},
         }
         file = io.BytesIO()
@@ -187,7 +187,7 @@ class Checkpoints:
         self._model.load_state_dict({keys[key]: value for key, value in saved["model"].items()}, strict=False)
         for group, settings in zip(groups, saved["groups"], strict=True):
             group.update(settings)
-        self._optimizer._gradients.passes = max(self._optimizer._gradients.passes, saved["passes"])
+        self._optimizer._gradients.saved_passes = saved["passes"]
         for name, item in self._state.items():
             if isinstance(item, Stateful):
                 item.load_state_dict(saved["state"][name])

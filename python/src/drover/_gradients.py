@@ -41,6 +41,8 @@ class Gradients:
         self._versions = [_UNKNOWN] * len(views)
         self.syncing = True
         self.passes = 0  # the most arrivals outside no_sync() that a gradient has had in one step
+        # The same before a checkpoint. It counts only after a step, since fewer ranks may now need more passes.
+        self.saved_passes = 0
         self._reset()
         # The parameters must not keep this alive.
         this = weakref.ref(self)
@@ -153,7 +155,7 @@ class Gradients:
         return unsent
 
     def stepped(self) -> None:
-        self.passes = max(self.passes, *self._counts)
+        self.passes = max(self.passes, self.saved_passes, *self._counts)
         if self._job.world > 1:
             self._versions = [view._version for view in self._views]
         self._reset()
