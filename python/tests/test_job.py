@@ -24,6 +24,11 @@ def test_collectives(job):
     assert torch.equal(mine, base + job.world - 1) and expanded.all()
     with pytest.raises(drover.UsageError):
         job.broadcast(mine, job.world)
+    assert job.all_reduce(torch.tensor(float(job.rank)), "mean").item() == pytest.approx((job.world - 1) / 2)
+    with pytest.raises(drover.UsageError, match=r"fraction.*float\(\)"):
+        job.all_reduce(mine, "mean")
+    with pytest.raises(TypeError, match="not float"):
+        job.all_reduce(0.5)
     job.barrier()
 
 

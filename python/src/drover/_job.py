@@ -103,6 +103,10 @@ class Job:
 
         Like the other collectives it may not come between a step's last backward and `optimizer.step()`.
         """
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"all_reduce takes a tensor, not {type(tensor).__name__}; pass torch.tensor(x)")
+        if op == "mean" and not tensor.is_floating_point():
+            raise UsageError(f"the mean of {tensor.dtype} would lose its fraction; pass tensor.float()")
         if op not in _capi.REDUCTIONS or tensor.dtype not in _capi.TYPES:
             raise UsageError(
                 f"cannot take the {op} of {tensor.dtype}; choose from {[*_capi.REDUCTIONS]} and {[*_capi.TYPES]}"
