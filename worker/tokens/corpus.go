@@ -90,8 +90,16 @@ func Open(config Config) (*Corpus, error) {
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
+	if config.MaxValWindows <= 0 && c.val.count > manyValTokens {
+		c.warnf("each evaluation reads all %d million held-out tokens, and training waits for it; "+
+			"set eval.windows, such as to 1024, to read an even sample of them", c.val.count/1_000_000)
+	}
 	return c, nil
 }
+
+// manyValTokens is far more than a steady validation loss needs. The default
+// tenth of a large corpus can take longer to evaluate than the job takes to train.
+const manyValTokens = 20_000_000
 
 // divide finds the training and the validation tokens.
 func (c *Corpus) divide() (err error) {

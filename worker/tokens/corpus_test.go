@@ -181,6 +181,25 @@ func TestOddDataWarns(t *testing.T) {
 	}
 }
 
+func TestAHugeValidationSetIsPointedOutUnlessItIsThinned(t *testing.T) {
+	t.Chdir(t.TempDir())
+	check(t, os.WriteFile("large.txt", nil, 0o666))
+	check(t, os.Truncate("large.txt", 100_000_000))
+	for _, c := range []struct {
+		config Config
+		warns  bool
+	}{
+		{Config{Context: 64, ValFraction: 0.5}, true},
+		{Config{Context: 64, ValFraction: 0.5, MaxValWindows: 1024}, false},
+		{Config{Context: 64, ValFraction: 0.1}, false},
+	} {
+		got := fmt.Sprint(open(t, c.config, "large.txt").Warnings())
+		if c.warns && !strings.Contains(got, "all 50 million held-out tokens") || !c.warns && got != "[]" {
+			t.Errorf("%+v: got %s", c.config, got)
+		}
+	}
+}
+
 func TestValidationTilesTheHeldOutEnd(t *testing.T) {
 	write(t, "a.bin", counting(1005))
 	starts := func(c *Corpus) (starts []int32) {
