@@ -160,6 +160,17 @@ func TestRunsAreOverlaidAndToldApart(t *testing.T) {
 	}
 }
 
+func TestDifferencesAreSpelledAsInAConfig(t *testing.T) {
+	with := func(config string) *story { return new(story).add(metrics.Start{Config: config}) }
+	got := differences([]*Run{
+		with(`{"train": ["a b"], "val": null, "groups": null}`).load(t, "a"),
+		with(`{"train": ["a", "b"], "groups": [{"match": ["*.mlp.*"], "lr": 0.005, "weight_decay": null}]}`).load(t, "b"),
+	})
+	if want := "[{groups [– [{lr: 0.005, match: [*.mlp.*]}]]} {train [[a b] [a, b]]}]"; fmt.Sprint(got) != want {
+		t.Errorf("got %v, want %s", got, want)
+	}
+}
+
 func TestWhatIsNotARunIsRefusedWithAHint(t *testing.T) {
 	dir := t.TempDir()
 	harness.WriteFile(t, filepath.Join(dir, "runs/demo", metrics.FileName), "step,loss\n1,2\n")

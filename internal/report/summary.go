@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -99,7 +100,7 @@ func differences(runs []*Run) []difference {
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		d := difference{Key: key}
 		for _, s := range settings {
-			d.Values = append(d.Values, s[key])
+			d.Values = append(d.Values, cmp.Or(s[key], absent))
 		}
 		if slices.Min(d.Values) != slices.Max(d.Values) {
 			found = append(found, d)
@@ -113,9 +114,31 @@ func flatten(prefix string, section map[string]any, into map[string]string) {
 		if inner, ok := value.(map[string]any); ok {
 			flatten(prefix+key+".", inner, into)
 		} else {
-			into[prefix+key] = fmt.Sprint(value)
+			into[prefix+key] = spelled(value)
 		}
 	}
+}
+
+// spelled writes a value as a config would, and one that is not set as nothing.
+func spelled(value any) string {
+	var parts []string
+	switch v := value.(type) {
+	case nil:
+		return ""
+	case []any:
+		for _, item := range v {
+			parts = append(parts, spelled(item))
+		}
+		return "[" + strings.Join(parts, ", ") + "]"
+	case map[string]any:
+		for _, key := range slices.Sorted(maps.Keys(v)) {
+			if v[key] != nil {
+				parts = append(parts, key+": "+spelled(v[key]))
+			}
+		}
+		return "{" + strings.Join(parts, ", ") + "}"
+	}
+	return fmt.Sprint(value)
 }
 
 // An excerpt is text that the page shows as it is.
