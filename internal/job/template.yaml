@@ -1,4 +1,4 @@
-# A training job for Drover. Run it with:   launcher -np 2 train.yaml
+# A training job for Drover. Run it with:   launcher train.yaml
 # The same command again resumes it. Any key can be overridden on the command
 # line, as in optimizer.lr=0.005. Keys that are commented out show their defaults.
 
