@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/drover-ml/drover/internal/metrics"
 	"github.com/drover-ml/drover/test/harness"
@@ -126,4 +127,30 @@ func TestClusterOverSSH(t *testing.T) {
 			t.Error("a group has started")
 		}
 	})
+}
+
+// To its hosts, a frozen launcher is like one whose network or power has gone.
+func TestClusterListedHostsEndOnlyIfTheFirstLauncherIsLost(t *testing.T) {
+	clusterSlow(t)
+	start := func() (*harness.Process, []int) {
+		p, _ := clusterShell(t, "-H localhost:1 -join-timeout 30s", "echo ready; exec sleep 1000")
+		p.AwaitOutput("ready")
+		return p, slices.DeleteFunc(p.PIDs(), func(pid int) bool { return pid == p.PID() })
+	}
+	sound, _ := start()
+	suspended, _ := start()
+	suspended.Signal(syscall.SIGTSTP)
+	harness.Eventually(t, "a launcher to stop", func() bool { return strings.Contains(clusterProc(suspended.PID(), "status"), "State:\tT") })
+	time.Sleep(3 * time.Second) // Their hosts would so be the first to give up.
+	lost, left := start()
+	harness.Freeze(t, lost.PID())
+	harness.Eventually(t, "the lost launcher's host to end", func() bool { return !slices.ContainsFunc(left, harness.Alive) })
+	harness.Thaw(t, lost.PID())
+	lost.WantExit(1).WantOutput("heard nothing from the first launcher for 30s")
+
+	harness.Thaw(t, suspended.PID())
+	for _, p := range []*harness.Process{sound, suspended} {
+		p.Signal(syscall.SIGTERM)
+		p.WantExit(143)
+	}
 }

@@ -38,6 +38,8 @@ type agent struct {
 	line    *control.Line[order, dispatch]
 	outbox  chan dispatch
 	dropped atomic.Int64
+	heard   atomic.Bool // an order has come since awaitSilence last looked
+	asleep  atomic.Bool // the last one said so
 }
 
 // Serve is an agent. The job's outcome goes to the head, so an error means only that
@@ -57,6 +59,7 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer, prepare Prepare) er
 	defer cancel(nil)
 	peers := make(chan netip.AddrPort, MaxHosts)
 	go func() { cancel(a.obey(signals, peers)) }()
+	go func() { cancel(a.awaitSilence(ctx, max(first.Start.Job.Timeouts.Join, silenceFloor))) }()
 	flushed := make(chan struct{})
 	go func() {
 		defer close(flushed)
@@ -86,7 +89,10 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer, prepare Prepare) er
 
 func (a *agent) obey(signals chan<- os.Signal, peers chan<- netip.AddrPort) error {
 	for {
-		switch o, err := a.line.Receive(); {
+		o, err := a.line.Receive()
+		a.heard.Store(true)
+		a.asleep.Store(o.Asleep)
+		switch {
 		case err != nil:
 			return errors.New("the connection to the first launcher has ended")
 		case o.Peer != nil:
@@ -95,6 +101,19 @@ func (a *agent) obey(signals chan<- os.Signal, peers chan<- netip.AddrPort) erro
 			signals <- o.Signal
 		}
 	}
+}
+
+// awaitSilence returns once the head has sent nothing for limit, or ctx has ended.
+func (a *agent) awaitSilence(ctx context.Context, limit time.Duration) error {
+	var clock awake.Clock
+	for last := clock.Now(); awake.Sleep(ctx, awake.Tick) == nil; {
+		if now := clock.Now(); a.heard.Swap(false) || a.asleep.Load() {
+			last = now
+		} else if now-last > limit {
+			return fmt.Errorf("the hosts heard nothing from the first launcher for %s, and have ended the job; the same command again resumes", limit)
+		}
+	}
+	return context.Cause(ctx)
 }
 
 func (a *agent) run(ctx context.Context, s start, prepare Prepare, signals <-chan os.Signal, peers <-chan netip.AddrPort) error {

@@ -112,22 +112,34 @@ func (c *connection) converse(hear func(dispatch)) (*result, error) {
 	}
 	line, done := control.NewLine[dispatch, order](c.stdout, c.stdin), make(chan struct{})
 	defer close(done)
-	go func() {
-		for {
-			select {
-			case o := <-c.orders:
-				_ = line.Send(o) // The reader sees a broken line.
-			case <-done:
-				return
-			}
-		}
-	}()
+	go c.forward(line, done)
 	for {
 		d, err := line.Receive()
 		if err != nil || d.Result != nil {
 			return d.Result, nil
 		}
 		hear(d)
+	}
+}
+
+// forward sends the orders, and beats between them.
+func (c *connection) forward(line *control.Line[dispatch, order], done <-chan struct{}) {
+	var beat <-chan time.Time // The first order must be the job.
+	for {
+		var o order
+		select {
+		case o = <-c.orders:
+		case <-beat:
+		case <-done:
+			return
+		}
+		_ = line.Send(o) // The reader sees a broken line.
+		if beat = nil; !o.Asleep {
+			beat = time.After(beatInterval)
+		}
+		if o.sent != nil {
+			close(o.sent)
+		}
 	}
 }
 

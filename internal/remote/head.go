@@ -2,6 +2,7 @@ package remote
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -304,7 +305,7 @@ func (h *head) pass(sig syscall.Signal) {
 	switch {
 	case sig == syscall.SIGTSTP:
 		h.Console.Show(metrics.Warning{Text: "the hosts go on training while this launcher is suspended"})
-		cluster.Suspend()
+		h.suspend()
 		return
 	case sig == syscall.SIGUSR1:
 	case h.anyPost(func(p *post) bool { return !p.came }) && h.job.MinNP == 0: // No rank has started.
@@ -321,4 +322,22 @@ func (h *head) pass(sig syscall.Signal) {
 			p.conn.kill()
 		}
 	}
+}
+
+// suspend stops the head, once the agents know that it is not lost.
+func (h *head) suspend() {
+	ctx, cancel := awake.WithTimeout(context.Background(), flushTimeout)
+	defer cancel()
+	for _, p := range h.posts {
+		if p.conn != nil && p.briefed {
+			sent := make(chan struct{})
+			p.conn.order(order{Asleep: true, sent: sent})
+			defer p.conn.order(order{})
+			select {
+			case <-sent:
+			case <-ctx.Done():
+			}
+		}
+	}
+	cluster.Suspend()
 }

@@ -5,13 +5,15 @@
 // report. The agents are ordinary launchers, which meet and recover among themselves.
 //
 // All that an agent needs, the secret included, goes through its standard input and
-// never on a command line. When that input ends, the agent kills its ranks and exits.
+// never on a command line. When that input ends or stays silent, the agent kills its
+// ranks and exits.
 package remote
 
 import (
 	"encoding/json"
 	"net/netip"
 	"syscall"
+	"time"
 
 	"github.com/drover-ml/drover/internal/cluster"
 )
@@ -22,6 +24,11 @@ const (
 	// banner starts an agent's first line, after whatever a login script has printed.
 	// The agent's version follows it.
 	banner = "drover agent "
+	// The head sends an empty order every beatInterval, since sshd may take hours to
+	// notice that it is cut off. An agent bears silence for -join-timeout, and at least
+	// for silenceFloor, which is as long as the head's ssh does.
+	beatInterval = 2 * time.Second
+	silenceFloor = 30 * time.Second
 )
 
 // An order goes from the head to an agent.
@@ -29,6 +36,10 @@ type order struct {
 	Start  *start          `json:"start,omitempty"`
 	Peer   *netip.AddrPort `json:"peer,omitempty"`
 	Signal syscall.Signal  `json:"signal,omitempty"`
+	// Asleep excuses the head's silence until its next order.
+	Asleep bool `json:"asleep,omitempty"`
+
+	sent chan struct{} // if set, it is closed once the order has been written
 }
 
 type start struct {
