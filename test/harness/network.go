@@ -1,10 +1,13 @@
 package harness
 
 import (
+	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"strconv"
+	"syscall"
 	"testing"
 )
 
@@ -108,16 +111,19 @@ func (h *Host) JoinAddr() string {
 }
 
 // FreeAddr returns ip:PORT, where ip is a loopback address, with a port that was free
-// just now for both TCP and UDP.
+// just now for both TCP and UDP. It is below the ephemeral range, from which any rank
+// of a parallel test could take it meanwhile.
 func FreeAddr(t testing.TB, ip string) (addr string) {
 	t.Helper()
 	Eventually(t, "a free port", func() bool {
-		stream, err := net.Listen("tcp", net.JoinHostPort(ip, "0"))
-		if err != nil {
+		addr = net.JoinHostPort(ip, strconv.Itoa(12000+rand.IntN(17000)))
+		stream, err := net.Listen("tcp", addr)
+		if errors.Is(err, syscall.EADDRINUSE) {
+			return false
+		} else if err != nil {
 			t.Fatal(err)
 		}
 		defer stream.Close()
-		addr = stream.Addr().String()
 		packets, err := net.ListenPacket("udp", addr)
 		return err == nil && packets.Close() == nil
 	})
