@@ -44,8 +44,17 @@ PasswordAuthentication no
 SetEnv HOME=%s
 ForceCommand printf 'Welcome'; eval "$SSH_ORIGINAL_COMMAND"
 `, host.Addr, key, dir))
-		harness.Start(t, harness.Cmd{Path: sshd, Args: []string{"-D", "-e", "-f", server}, Host: host, Service: true}).AwaitOutput("listening")
 		config += fmt.Sprintf("Host %s\n HostName %s\n", name, host.Addr)
+		line := []string{sshd, "-D", "-e", "-f", server}
+		if os.Geteuid() != 0 {
+			// The root of a user namespace cannot change its groups, as sshd would, so the
+			// host gets an ordinary user of its own.
+			users := harness.WriteFile(t, filepath.Join(dir, name+".passwd"), "tester:x:1000:1000::"+dir+":/bin/sh\n")
+			host.Run("mount", "--bind", users, "/etc/passwd")
+			line = append([]string{"unshare", "--map-user=1000", "--map-group=1000"}, line...)
+			config += " User tester\n"
+		}
+		harness.Start(t, harness.Cmd{Path: line[0], Args: line[1:], Host: host, Service: true}).AwaitOutput("listening")
 	}
 	known := harness.WriteFile(t, filepath.Join(dir, "known"), "* "+string(public))
 	config += fmt.Sprintf("Host *\n Port 2222\n IdentityFile %s\n IdentitiesOnly yes\n UserKnownHostsFile %s\n KexAlgorithms curve25519-sha256\n", key, known)
