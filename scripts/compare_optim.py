@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Times Drover's optimizer step on the CPU beside timm's Lamb and PyTorch's fused AdamW and SGD.
 
-usage: compare_optim.py [LAUNCHER]     needs torch and timm, idle cores and 6 GB of memory
+usage: compare_optim.py [LAUNCHER]     needs torch and timm, idle cores and 8 GB of memory
 
 Both sides take GPT-2 124M's shapes in fp32, with weight decay on the matrices, and use every core.
 LAMB includes clipping by the gradient's norm on both sides; the other two have none.
+The sides take turns, since a machine's speed drifts, and each one's median round counts.
 """
 
 import json
@@ -18,6 +19,7 @@ import torch
 from timm.optim import Lamb
 
 WIDTH, LAYERS, VOCAB, POSITIONS = 768, 12, 50304, 1024
+ROUNDS = 7
 
 
 def groups() -> list[dict]:
@@ -43,13 +45,18 @@ def main() -> None:
     ]
     for rule, clip, name, make in peers:
         flags = f"bench optim -device cpu -shapes gpt2-124m -rule {rule} -clip {clip} -json"
-        ours = json.loads(subprocess.check_output([launcher, *flags.split()]))
         optimizer = make()
-        if sum(p.numel() for group in optimizer.param_groups for p in group["params"]) != ours["params"]:
-            sys.exit("the two sides have different shapes")
-        theirs = 1e3 * statistics.median(timeit.repeat(optimizer.step, number=1, repeat=10)[3:])
+        rounds = []
+        for _ in range(ROUNDS):
+            result = json.loads(subprocess.check_output([launcher, *flags.split()]))
+            if sum(p.numel() for group in optimizer.param_groups for p in group["params"]) != result["params"]:
+                sys.exit("the two sides have different shapes")
+            rounds.append(
+                (result["ms"], 1e3 * statistics.median(timeit.repeat(optimizer.step, number=1, repeat=7)[2:]))
+            )
         del optimizer
-        print(f"{rule:6} Drover {ours['ms']:7.1f} ms   {name:20} {theirs:7.1f} ms   {theirs / ours['ms']:.2f}x")
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{rule:6} Drover {ours:7.1f} ms   {name:20} {theirs:7.1f} ms   {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

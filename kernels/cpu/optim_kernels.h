@@ -6,22 +6,25 @@
 
 DROVER_FN vf drover_sqrt(vf x) { return v_sqrt(x); }
 
-// Reads 4 B. Four sums hide the latency of the additions.
+// fetch asks for what a loop will reach soon: a core's own prefetcher stops at each page's end.
+DROVER_FN void fetch(drover_buf b, int64_t i) { __builtin_prefetch((const void *)((uintptr_t)buf_at(b, i).ptr + 512)); }
+
+// Reads 4 B, from the chunk's four quarters at once: memory serves four streams faster than one.
 void ISA(drover_squares_task)(const void *arg, int64_t task, int thread) {
   drover_chunk *chunk = &((const drover_pass *)arg)->chunks[task];
   const drover_buf grad = chunk->segment->grad;
   const int64_t end = chunk->end;
   vf a = {0}, b = {0}, c = {0}, d = {0};
-  int64_t i = chunk->first;
-  for (; i + 4 * LANES <= end; i += 4 * LANES) {
-    vf p = v_get(grad, i, end), q = v_get(grad, i + LANES, end);
-    vf r = v_get(grad, i + 2 * LANES, end), s = v_get(grad, i + 3 * LANES, end);
+  const int64_t first = chunk->first, quarter = (end - first) / (4 * LANES) * LANES;
+  for (int64_t i = first; i < first + quarter; i += LANES) {
+    vf p = v_get(grad, i, end), q = v_get(grad, i + quarter, end);
+    vf r = v_get(grad, i + 2 * quarter, end), s = v_get(grad, i + 3 * quarter, end);
     a += p * p;
     b += q * q;
     c += r * r;
     d += s * s;
   }
-  for (; i < end; i += LANES) {
+  for (int64_t i = first + 4 * quarter; i < end; i += LANES) {
     vf p = v_get(grad, i, end);
     a += p * p;
   }
@@ -48,6 +51,8 @@ void ISA(drover_sgd_task)(const void *arg, int64_t task, int thread) {
   const drover_coef c = ((const drover_coef *)pass->coefs)[s.group];
   const int64_t end = chunk.end;
   for (int64_t i = chunk.first; i < end; i += LANES) {
+    fetch(s.grad, i), fetch(s.weight, i);
+    if (s.m) fetch(buf_of(s.m), i);
     vf buffer = s.m ? v_get(buf_of(s.m), i, end) : (vf){0};
     vf w = drover_sgd(&c, v_get(s.grad, i, end), v_get(s.weight, i, end), &buffer);
     if (s.m) v_put(buf_of(s.m), i, end, buffer);
@@ -66,6 +71,7 @@ void ISA(drover_moments_task)(const void *arg, int64_t task, int thread) {
   const int64_t end = chunk->end;
   vf ww = {0}, uu = {0};
   for (int64_t i = chunk->first; i < end; i += LANES) {
+    fetch(s.grad, i), fetch(s.weight, i), fetch(buf_of(s.m), i), fetch(buf_of(s.v), i);
     vf w = v_get(s.weight, i, end), m = v_get(buf_of(s.m), i, end), v = v_get(buf_of(s.v), i, end);
     drover_moments(&c, v_get(s.grad, i, end), &m, &v);
     v_put(buf_of(s.m), i, end, m);
