@@ -2,13 +2,13 @@ package optim
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/fnv"
 
 	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/plan"
 	"github.com/drover-ml/drover/kernels"
 )
@@ -21,23 +21,48 @@ func (o *Optimizer) agree(ctx context.Context) error {
 	}
 	cfg := o.cfg
 	cfg.Trace, cfg.NoOverlap, cfg.Weights, cfg.Grads = nil, false, device.Buffer{}, device.Buffer{}
-	text := fmt.Appendf(nil, "%v", cfg)
-	for _, t := range o.layout.tensors {
-		for _, n := range [...]int{t.Len(), t.width(), int(t.Type), t.Group, int(flag(t.Sparse))} {
-			text = binary.AppendUvarint(text, uint64(n))
-		}
+	tensors := make([]int64, len(o.layout.tensors))
+	for i, t := range o.layout.tensors {
+		tensors[i] = digest([]any{t.Len(), t.width(), t.Type, t.Group, t.Sparse})
 	}
-	hash := fnv.New64a()
-	hash.Write(text)
-	mine := int64(hash.Sum64())
-	extremes := []int64{mine, ^mine}
-	if err := o.allReduceNow(ctx, device.Of(extremes), collective.Max); err != nil {
+	const advice = "every rank must make the same"
+	switch at, err := o.firstDifference(ctx, []int64{int64(len(tensors)), digest(cfg)}); {
+	case err != nil:
+		return err
+	case at == 0:
+		return exit.Usagef("the ranks differ in their number of tensors, which is %d on rank %d; %s model", len(tensors), o.rank, advice)
+	case at == 1:
+		return exit.Usagef("the ranks differ in their config; %s optimizer. That of rank %d is %+v", advice, o.rank, cfg)
+	}
+	at, err := o.firstDifference(ctx, tensors)
+	if err != nil || at < 0 {
 		return err
 	}
-	if extremes[0] != ^extremes[1] {
-		return fmt.Errorf("the ranks differ in their tensors or their config; rank %d has %d tensors and %+v", o.rank, len(o.layout.tensors), cfg)
+	t := o.layout.tensors[at]
+	return exit.Usagef("the ranks differ in %s, which on rank %d is %v %v in group %d; %s model", o.layout.name(at), o.rank, t.Type, t.Shape, t.Group, advice)
+}
+
+func digest(v any) int64 {
+	hash := fnv.New64a()
+	hash.Write(fmt.Append(nil, v))
+	return int64(hash.Sum64())
+}
+
+// firstDifference returns the first index at which some ranks' values differ, or −1.
+func (o *Optimizer) firstDifference(ctx context.Context, values []int64) (int, error) {
+	var extremes []int64
+	for _, v := range values {
+		extremes = append(extremes, v, ^v)
 	}
-	return nil
+	if err := o.allReduceNow(ctx, device.Of(extremes), collective.Max); err != nil {
+		return 0, err
+	}
+	for i := range values {
+		if extremes[2*i] != ^extremes[2*i+1] {
+			return i, nil
+		}
+	}
+	return -1, nil
 }
 
 func (o *Optimizer) connect(ctx context.Context) (err error) {

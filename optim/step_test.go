@@ -11,6 +11,7 @@ import (
 
 	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/optim"
 )
 
@@ -363,17 +364,21 @@ func TestRefusedCallsLeaveTheOptimizerSound(t *testing.T) {
 }
 
 func TestRanksThatDifferAreRefused(t *testing.T) {
-	for _, differ := range []func(j *job){
-		func(j *job) { j.cfg.Clip++ },
-		func(j *job) { j.tensors[1].Shape = []int{6} },
+	for what, differ := range map[string]func(j *job){
+		"their config":            func(j *job) { j.cfg.Clip++ },
+		"their number of tensors": func(j *job) { j.tensors = j.tensors[1:] },
+		"tensor 1 (odd)":          func(j *job) { j.tensors[1].Shape = []int{6} },
 	} {
 		onRanks(t, 3, func(ctx context.Context, r *rank) error {
 			j := newJob(optim.LAMB)
-			if r.id == 2 {
+			if j.tensors[1].Name = "odd"; r.id == 2 {
 				differ(&j)
 			}
 			_, err := optim.New(ctx, r.dev, r.set, r.comm, j.tensors, j.cfg)
-			return wantError(err, "the ranks differ")
+			if exit.Code(err) != exit.BadUsage {
+				return fmt.Errorf("%v is no usage error, so the job would be restarted", err)
+			}
+			return wantError(err, "the ranks differ in "+what)
 		})
 	}
 }
