@@ -81,11 +81,12 @@ func TestExportAndSample(t *testing.T) {
 
 	t.Run("bad usage", func(t *testing.T) {
 		for want, args := range map[string][]string{
-			"holds no checkpoint": {"export", t.TempDir(), t.TempDir()},
-			"step 7":              {"sample", "-step", "7", out},
-			"-vocab is 300":       {"export", "-vocab", "300", out, t.TempDir()},
-			"token 256":           {"sample", "-ids", "-prompt", "256", out},
-			"-temperature is NaN": {"sample", "-temperature", "nan", out},
+			"is a single checkpoint": {"export", filepath.Dir(harness.WriteFile(t, filepath.Join(t.TempDir(), "manifest.json"), "{}")), t.TempDir()},
+			"holds no checkpoint":    {"export", t.TempDir(), t.TempDir()},
+			"step 7":                 {"sample", "-step", "7", out},
+			"-vocab is 300":          {"export", "-vocab", "300", out, t.TempDir()},
+			"token 256":              {"sample", "-ids", "-prompt", "256", out},
+			"-temperature is NaN":    {"sample", "-temperature", "nan", out},
 		} {
 			harness.Launch(t, args...).WantExit(2).WantOutput(want)
 		}

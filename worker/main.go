@@ -74,7 +74,8 @@ func readConfig(args []string) (cfg *job.Config, handed bool, err error) {
 		cfg, err = job.Decode(config)
 		return cfg, true, err
 	case len(args) == 0 || strings.HasPrefix(args[0], "-"):
-		return nil, false, errors.New("the arguments are train.yaml [key=value ...]; flags such as -np are the launcher's: launcher -np 2 -- PROGRAM train.yaml")
+		return nil, false, errors.New("the arguments are train.yaml [key=value ...]; flags such as -np are the launcher's: launcher -np 2 train.yaml, " +
+			"or for a program of your own, launcher -np 2 -- PROGRAM train.yaml")
 	}
 	cfg, err = job.Load(args[0], args[1:], job.Options{Custom: true})
 	return cfg, false, err

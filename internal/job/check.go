@@ -154,7 +154,7 @@ func (c *Config) checkData(d *Data) error {
 	}
 	for _, path := range slices.Concat(d.Train, d.Val) {
 		errs = append(errs, c.require("out", len(d.Include) > 0 || !listedUnder(c.Out, path),
-			"it is inside the data folder %s, so the job would train on its own output; move out, or set data.include", path))
+			"it is within the data, %s, so the job would train on its own output; move out, or set data.include", path))
 	}
 	for _, pattern := range d.Include {
 		_, err := filepath.Match(pattern, "")
