@@ -51,13 +51,17 @@ func TestMeasureOverlap(t *testing.T) {
 	open, slow := harness.NewNetwork(t, 2), harness.NewNetwork(t, 2)
 
 	harness.Launcher(t) // built before anything is timed
+	// Other work on the machine only ever adds time, so each kind's best round counts.
+	// That holds for the link's rate too: one slow run would give it far more than its load.
 	free := rig.train(open, true)
+	for range *overlapRounds {
+		free = min(free, rig.train(open, true))
+	}
 	sent := rig.plan().SentBytes
 	bitsPerSecond := int64(8 * float64(sent) / (*overlapLoad * free / 1000))
 	for _, host := range slow.Hosts {
 		host.Limit(bitsPerSecond)
 	}
-	// Other work on the machine only ever adds time, so each kind's best round counts.
 	off, on := rig.train(slow, false), rig.train(slow, true)
 	for range *overlapRounds - 1 {
 		free, off, on = min(free, rig.train(open, true)), min(off, rig.train(slow, false)), min(on, rig.train(slow, true))
