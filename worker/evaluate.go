@@ -1,14 +1,22 @@
 package worker
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
+	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/session"
 )
 
-// evaluate measures the loss on all of the validation data.
+// evalRoundsPerVote is how many micro-batches of an evaluation a request to stop may wait for.
+const evalRoundsPerVote = 16
+
+var errEvalStopped = errors.New("the evaluation was stopped")
+
+// evaluate measures the loss on all of the validation data, unless a rank is
+// asked to stop meanwhile. Then every rank returns errEvalStopped.
 func (t *trainer) evaluate() error {
 	if err := t.collect(t.step); err != nil {
 		return err
@@ -18,8 +26,17 @@ func (t *trainer) evaluate() error {
 	t.opt.NeedAll()
 	b := Batch{Step: t.step, Loss: t.totals.Slice(0, 1), Metrics: t.totals.Slice(1, t.totals.Len())}
 	first, share := part(t.spec.EvalSamples, t.group.World(), t.group.Rank())
-	for at := 0; at < share; at += t.plan.microBatch {
+	for round := range ceilDiv(ceilDiv(t.spec.EvalSamples, t.group.World()), t.plan.microBatch) {
 		t.group.progress(session.Evaluating, t.step)
+		if every(round+1, evalRoundsPerVote) {
+			if err := t.voteInEvaluation(); err != nil {
+				return err
+			}
+		}
+		at := round * t.plan.microBatch
+		if at >= share {
+			break
+		}
 		b.First, b.Samples = int64(first+at), min(t.plan.microBatch, share-at)
 		if err := t.model.(Evaluator).Evaluate(&b); err != nil {
 			return t.modelError(fmt.Errorf("evaluation: %w", err))
@@ -45,4 +62,21 @@ func (t *trainer) evaluate() error {
 	err = t.ledger.flush()
 	t.restartClock()
 	return err
+}
+
+func (t *trainer) voteInEvaluation() error {
+	if err := t.ledger.flush(); err != nil { // it uses the same communicator
+		return err
+	}
+	stop, save := t.group.session.Requests()
+	t.saveAsked = t.saveAsked || save
+	votes := device.Of([]float64{ballot(stop != 0)})
+	if err := t.group.control.Do(t.group.Context(), collective.AllReduce(votes, votes, collective.Max)); err != nil {
+		return err
+	}
+	if device.Elements[float64](votes)[0] == 0 {
+		return nil
+	}
+	t.group.warn(fmt.Sprintf("the job was asked to stop during the evaluation of step %d, so that step has no validation loss", t.step))
+	return errEvalStopped
 }

@@ -59,6 +59,8 @@ type trainer struct {
 	batch   Batch
 	// lastSave is when a checkpoint was last begun or voted for.
 	lastSave time.Time
+	// saveAsked is a request for a checkpoint that came during an evaluation.
+	saveAsked bool
 
 	collected int // the last step whose report has been read
 	flights   [3]flight
@@ -112,21 +114,23 @@ func (t *trainer) train() error {
 			return err
 		}
 		late := t.flight(t.step - 1)
-		last := t.step == t.cfg.Steps
+		last, stop := t.step == t.cfg.Steps, late.stop
 		if late.skippedRun >= skipLimit {
 			return t.diverged(t.step-1, late.skippedRun)
 		}
 		if t.spec.EvalSamples > 0 && (last || every(t.step, t.cfg.Eval.Every)) {
-			if err := t.evaluate(); err != nil {
+			if err := t.evaluate(); errors.Is(err, errEvalStopped) {
+				stop = true
+			} else if err != nil {
 				return err
 			}
 		}
-		if t.timeline.tracing && (last || late.stop || t.step == t.first+traceSteps) {
+		if t.timeline.tracing && (last || stop || t.step == t.first+traceSteps) {
 			if err := t.writeTrace(); err != nil {
 				return err
 			}
 		}
-		if last || late.stop {
+		if last || stop {
 			return t.saveAndEnd(last)
 		}
 		// While steps are skipped on end the weights may have blown up, and a
@@ -219,6 +223,7 @@ func (t *trainer) modelError(err error) error {
 // but only rank 0's clock counts for checkpoints by time.
 func (t *trainer) vote() {
 	stop, save := t.group.session.Requests()
+	save, t.saveAsked = save || t.saveAsked, false
 	if interval := t.cfg.Checkpoint.Every.Time; interval > 0 && t.group.Rank() == 0 && time.Since(t.lastSave) >= interval {
 		// The vote takes effect a step late, and that step must not vote again.
 		save, t.lastSave = true, time.Now().Add(24*time.Hour)

@@ -1,6 +1,7 @@
 package worker_test
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -39,6 +40,7 @@ type line struct {
 		FailAt      int
 		MisuseAt    int
 		SampleBytes int
+		Evals       int
 	}
 	rank    *worker.Rank
 	batches uint64
@@ -58,7 +60,7 @@ func (l *line) Declare(j *worker.Job) (worker.Spec, error) {
 		Tensors: []optim.Tensor{
 			{Name: "slope", Shape: []int{1, lineWidth}}, {Name: "offset", Shape: []int{5, 1}, Sparse: true}, {Name: "none", Shape: []int{0}},
 		},
-		EvalSamples: lineEvals, Metrics: []string{"sample", "batches"}, CPUOnly: true,
+		EvalSamples: cmp.Or(l.settings.Evals, lineEvals), Metrics: []string{"sample", "batches"}, CPUOnly: true,
 		Memory: func(microBatch int, _ device.DType) int { return microBatch * l.settings.SampleBytes },
 		Files:  map[string][]byte{"note.txt": []byte("a line")},
 	}, err
@@ -311,6 +313,43 @@ func TestASignalToOneRankActsOnAllAtTheSameStep(t *testing.T) {
 	j.end(0, 2, fmt.Sprint("steps=", last+2), "eval.every=0")
 	if from := harness.Last[metrics.Start](j.Run).ResumedFrom; from != last {
 		t.Errorf("resumed from step %d, want %d", from, last)
+	}
+}
+
+func TestAStopCutsAnEvaluationShort(t *testing.T) {
+	for steps, status := range map[int]int{12: 128 + int(syscall.SIGTERM), 5: 0} {
+		j := newJob(t, "line", lineConfig+"line: {evals: 1000000000000}")
+		ranks := j.start(3, fmt.Sprint("steps=", steps))
+		j.AwaitStep(ranks[0], 5)
+		ranks[1].Signal(syscall.SIGTERM)
+		for _, p := range ranks {
+			p.WantExit(status)
+		}
+		ranks[0].WantOutput("during the evaluation of step 5")
+		if got, evals := checkpointSteps(j), harness.All[metrics.Eval](j.Run); !slices.Equal(got, []int64{5}) || len(evals) > 0 {
+			t.Errorf("saved steps %v, and reported the evaluations %v", got, evals)
+		}
+	}
+}
+
+// With 46 samples only rank 0 reaches the round of the vote, and with 50 no rank ends there.
+func TestAnEvaluationThatVotesCountsEachSampleOnce(t *testing.T) {
+	for _, n := range []int{46, 50} {
+		j := newJob(t, "line", lineConfig+fmt.Sprintf("line: {evals: %d}", n))
+		j.end(0, 3, "data.micro_batch=1")
+		wantNear(t, "the mean index", harness.Last[metrics.Eval](j.Run).Metrics["sample"], float64(n-1)/2)
+	}
+}
+
+func TestAShardGroupShrinksWithTheWorldOfAJobThatResumes(t *testing.T) {
+	j := newJob(t, "line", lineConfig+"sharding: hybrid\nshard_group: 2")
+	j.end(2, 3).WantOutput("does not divide the world of 3")
+	j.end(0, 2, "steps=4")
+	for _, steps := range []string{"steps=8", "steps=12"} {
+		j.end(0, 3, steps).WantOutput("shard_group 2 does not divide the 3 ranks that carry on, so it is 1")
+	}
+	if from := harness.Last[metrics.Start](j.Run).ResumedFrom; from != 8 {
+		t.Errorf("resumed from step %d, want 8", from)
 	}
 }
 

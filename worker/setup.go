@@ -102,6 +102,14 @@ func (t *trainer) build(from *checkpoint.Run) error {
 	if err != nil {
 		return exit.Usage(err)
 	}
+	// A job that has lost a host must not end because of how its state was divided.
+	if asked := config.ShardGroup; asked > 0 && g.World()%asked != 0 && (from != nil || g.session.Epoch() > 1) {
+		config.ShardGroup = min(asked, g.World())
+		for g.World()%config.ShardGroup != 0 {
+			config.ShardGroup--
+		}
+		g.warn(fmt.Sprintf("shard_group %d does not divide the %d ranks that carry on, so it is %d, and each holds more state", asked, g.World(), config.ShardGroup))
+	}
 	if !t.spec.hasHalf() {
 		t.plan.precision = device.Float32
 	}
