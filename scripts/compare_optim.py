@@ -19,7 +19,7 @@ import torch
 from timm.optim import Lamb
 
 WIDTH, LAYERS, VOCAB, POSITIONS = 768, 12, 50304, 1024
-ROUNDS = 7
+ROUNDS = 11
 
 
 def groups() -> list[dict]:
