@@ -54,17 +54,16 @@ run)
 sanitize)
   mkdir -p "$logs"
   export DROVER_SEPARATE_BUFFERS=1
-  # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck:
-  # they are named nvjet, or have C++ names, which ours do not.
+  # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck.
   parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Optimizer$')
   for model in 'Model$' ModelWithout; do parts+=("$model/Attention$" "$model/AttentionBackward"); done
   [ $# -gt 0 ] || set -- memcheck racecheck synccheck
   for tool in "$@"; do
-    pids=() others=(--kernel-name-exclude kns=nvjet)
-    [ "$tool" != racecheck ] || others+=(--kernel-name-exclude kns=_Z)
+    pids=()
     for part in "${parts[@]}"; do
+      [[ $tool != racecheck || $part != *MatMul ]] || continue # docs/gpu.md says why
       (
-        check "$tool-${part//[^A-Za-z]/}" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 "${others[@]}" \
+        check "$tool-${part//[^A-Za-z]/}" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name-exclude kns=nvjet \
           "$(binary kernels/cuda)" -test.v -test.short -test.run "^TestGPU$part" -test.timeout "${TIMEOUT:-10m}"
         exit $status
       ) &
