@@ -376,7 +376,7 @@ func TestRanksThatDifferAreRefused(t *testing.T) {
 			}
 			_, err := optim.New(ctx, r.dev, r.set, r.comm, j.tensors, j.cfg)
 			if exit.Code(err) != exit.BadUsage {
-				return fmt.Errorf("%v is no usage error, so the job would be restarted", err)
+				return fmt.Errorf("no usage error, so the job would be restarted: %w", err)
 			}
 			return wantError(err, "the ranks differ in "+what)
 		})
