@@ -34,8 +34,9 @@ grep -Eq '^#define CUDA_VERSION 12[0-9]{3}' "$include/cuda.h" ||
 	fail "$include/cuda.h is not CUDA 12's, which gorgonia.org/cu needs. Make a prefix:" "  $remedy"
 
 # gorgonia.org/cu wraps calls that CUDA 12 deprecates.
-export CGO_CFLAGS="${CGO_CFLAGS:--O2 -g} -I$include -Wno-deprecated-declarations"
-export CGO_LDFLAGS="${CGO_LDFLAGS:--O2 -g} -L$stubs"
+# Not CGO_CFLAGS, since a change to that has Go compile every package with C again.
+export C_INCLUDE_PATH=$include${C_INCLUDE_PATH:+:$C_INCLUDE_PATH}
+export LIBRARY_PATH=$stubs${LIBRARY_PATH:+:$LIBRARY_PATH}
 cd "$(dirname "$0")/.."
 go vet -tags gorgonia ./device/gorgonia ./examples/gorgonia
 go build -tags gorgonia -o "$output" ./examples/gorgonia
