@@ -49,10 +49,10 @@ type launcher struct {
 	hungUp   chan struct{}
 }
 
-func (l *launcher) meet(ctx context.Context) (*rendezvous.Group, error) {
+func (l *launcher) meet(ctx context.Context) error {
 	w, err := l.greet()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	l.localRank, l.epoch, l.eventsDir, l.resumeFrom, l.mayShare = w.LocalRank, w.Epoch, w.Out, w.ResumeFrom, w.ShareGPUs
 	l.welcomed, l.seeded, l.hungUp = true, make(chan struct{}), make(chan struct{})
@@ -61,7 +61,7 @@ func (l *launcher) meet(ctx context.Context) (*rendezvous.Group, error) {
 
 	for _, text := range w.Warnings {
 		if err := l.store(metrics.Warning{Text: text}); err != nil {
-			return nil, err
+			return err
 		}
 	}
 
@@ -74,11 +74,11 @@ func (l *launcher) meet(ctx context.Context) (*rendezvous.Group, error) {
 	case l.options.Device == "cuda" && gpu == "": // The launcher found none. This says why.
 		chosen, err := l.chooseGPU(ctx, 0)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		gpu = chosen.UUID
 	}
-	return rendezvous.Meet(ctx, rendezvous.Meeting{
+	l.group, err = rendezvous.Meet(ctx, rendezvous.Meeting{
 		Me:       l.member(w.Host, w.Host, gpu),
 		World:    w.World,
 		Label:    fmt.Sprint(w.Label, " ", w.Round),
@@ -98,6 +98,7 @@ func (l *launcher) meet(ctx context.Context) (*rendezvous.Group, error) {
 		},
 		Bind: func(netip.Addr) (netip.Addr, error) { return w.IP, nil },
 	})
+	return err
 }
 
 func (l *launcher) greet() (_ *control.Welcome, err error) {

@@ -33,12 +33,12 @@ type peers struct {
 	inquest   *inquest
 }
 
-func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
+func (p *peers) meet(ctx context.Context) (err error) {
 	if p.placement, err = readPlacement(os.Getenv); err != nil {
-		return nil, err
+		return err
 	}
 	if p.settings, err = readSettings(); err != nil {
-		return nil, err
+		return err
 	}
 	restarts, _ := strconv.ParseUint(os.Getenv("TORCHELASTIC_RESTART_COUNT"), 10, 32)
 	p.rank, p.localRank, p.epoch = p.placement.rank, p.placement.localRank, restarts+1
@@ -48,7 +48,7 @@ func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
 	}
 	gpu, err := p.chooseGPU(ctx, p.placement.localWorld)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	uuid, own := "", []gpus.GPU(nil)
 	if gpu != nil {
@@ -59,7 +59,7 @@ func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
 	}
 	if p.rank == 0 {
 		if err := p.lead(own); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	// Containers on one machine count as hosts of their own.
@@ -73,15 +73,13 @@ func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
 	if p.options.OwnProcess && p.placement.localWorld != p.placement.world {
 		meeting.Identity[versionKey] = version.Exact() // It reads the binary, which one host need not.
 	}
-	group, err := p.gather(ctx, meeting)
-	if err != nil {
-		return nil, err
+	if p.group, err = p.gather(ctx, meeting); err != nil {
+		return err
 	}
-	p.group = group
 	// Only now is it certain that out is this job's.
 	if p.eventsDir != "" {
 		if p.logFile, err = ranklog.Open(p.eventsDir, p.rank); err != nil {
-			return group, exit.Fatal(err)
+			return exit.Fatal(err)
 		}
 	}
 	p.health = gpus.Watch(own)
@@ -89,7 +87,7 @@ func (p *peers) meet(ctx context.Context) (_ *rendezvous.Group, err error) {
 		_ = p.Emit(metrics.Warning{Text: hostname() + ": " + problem}) // The next event meets the same trouble.
 	}
 	p.inquest.start()
-	return group, nil
+	return nil
 }
 
 // lead takes on what the launcher would do: the lock and the display.

@@ -66,7 +66,7 @@ type Options struct {
 // An overseer is what stands above a rank: a launcher, or the other ranks.
 type overseer interface {
 	// meet forms the group, and fills in the session's place.
-	meet(ctx context.Context) (*rendezvous.Group, error)
+	meet(ctx context.Context) error
 	show(metrics.Event)
 	log(line string)
 	// leave reports the rank's end, and returns the error that it should exit with.
@@ -119,8 +119,8 @@ func Join(ctx context.Context, options Options) (*Session, error) {
 	}
 	s.requests.listen(options)
 	began := time.Now()
-	var err error
-	if s.group, err = s.overseer.meet(s.ctx); err == nil {
+	err := s.overseer.meet(s.ctx)
+	if err == nil {
 		err = s.settle()
 	}
 	if err != nil {
