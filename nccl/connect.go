@@ -71,7 +71,7 @@ func (cfg *Config) warn(message string) {
 }
 
 // Connect forms a group. Every rank must call it. Since NCCL is set up through
-// the environment, it may set NCCL_SOCKET_IFNAME and NCCL_HOSTID.
+// the environment, it may set NCCL_SOCKET_IFNAME, NCCL_SHM_DISABLE and NCCL_HOSTID.
 func Connect(ctx context.Context, dev *cuda.Device, cfg Config) (*Transport, error) {
 	t, err := connect(ctx, dev, cfg)
 	if err != nil {

@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // prepareEnvironment must run before the process first uses NCCL, which reads
@@ -19,10 +21,41 @@ func prepareEnvironment(cfg Config) error {
 			return err
 		}
 	}
+	if err := avoidSmallSharedMemory(cfg, "/dev/shm"); err != nil {
+		return err
+	}
 	if name := socketInterface(cfg); name != "" && setting("NCCL_SOCKET_IFNAME") == "" {
 		return os.Setenv("NCCL_SOCKET_IFNAME", "="+name) // without the "=" it is a prefix
 	}
 	return nil
+}
+
+// sharedBytesPerRank leaves room for several channels of a ring and a tree, at some 10 MiB a connection.
+const sharedBytesPerRank = 128 << 20
+
+// avoidSmallSharedMemory keeps NCCL from failing for want of room in dir, through which it
+// may connect GPUs that have no peer access. The size decides, and not what is free at the
+// moment, since the ranks of a host must choose alike.
+func avoidSmallSharedMemory(cfg Config, dir string) error {
+	var local []int
+	for rank, host := range cfg.Hosts {
+		if host == cfg.Hosts[cfg.Rank] {
+			local = append(local, rank)
+		}
+	}
+	var fs unix.Statfs_t
+	if cfg.ShareGPU || len(local) < 2 || setting("NCCL_SHM_DISABLE") != "" || unix.Statfs(dir, &fs) != nil {
+		return nil
+	}
+	size, want := fs.Blocks*uint64(fs.Bsize), uint64(len(local))*sharedBytesPerRank
+	if size == 0 || size >= want { // a tmpfs without a limit reports 0
+		return nil
+	}
+	if local[0] == cfg.Rank {
+		cfg.warn(fmt.Sprintf("%s on %s has %d MiB, so GPUs without peer access will talk through the network stack, which is slower; "+
+			"give it %d MiB, as with --shm-size, or set NCCL_SHM_DISABLE=0 to use it anyway", dir, cfg.Hosts[cfg.Rank], size>>20, want>>20))
+	}
+	return os.Setenv("NCCL_SHM_DISABLE", "1")
 }
 
 // socketInterface returns "" to leave the choice to NCCL, which takes the first
