@@ -55,7 +55,7 @@ sanitize)
   mkdir -p "$logs"
   export DROVER_SEPARATE_BUFFERS=1
   # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck.
-  parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Optimizer$')
+  parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Optimizer$' OptimizerWithout)
   for model in 'Model$' ModelWithout; do parts+=("$model/Attention$" "$model/AttentionBackward"); done
   [ $# -gt 0 ] || set -- memcheck racecheck synccheck
   for tool in "$@"; do
