@@ -133,13 +133,15 @@ func (h *host) watch(r *roster) (*report, error) {
 			return &report{Ranks: ranks}, nil
 		case settled:
 			return &report{Ranks: ranks}, nil
-		case troubleSince < 0 && (condition == supervise.Troubled || h.troubleElsewhere(r, v) || deserted(r, v, ranks)):
+		case troubleSince < 0 && (condition == supervise.Troubled || h.troubleElsewhere(r, v, now-began) || deserted(r, v, ranks)):
 			troubleSince, h.me.Run.Trouble = now, true
 			h.publish()
 			continue
 		case condition == supervise.Suspect, len(r.Seats) < h.Hosts, slices.ContainsFunc(v, func(p peer) bool { return p.gone == nil && p.state != nil && p.state.Waiting }):
 			// A launcher may have died, or come back.
 			h.board.repeat()
+		case slices.ContainsFunc(r.Seats, func(s seat) bool { return v.of(s.Card).gone != nil }):
+			h.board.repeat() // Its answer would clear it.
 		case slices.ContainsFunc(r.Seats[:min(2, len(r.Seats))], func(s seat) bool { return s.Card.ID == h.me.Card.ID }):
 			h.board.greetSeed() // Of two hosts, at least one is not the seed.
 		}
@@ -180,8 +182,9 @@ func (h *host) relay(r *roster, v view) {
 }
 
 // troubleElsewhere reports whether another host of r has seen the group fail, or has
-// dropped out of it.
-func (h *host) troubleElsewhere(r *roster, v view) bool {
+// dropped out of it. Every host of r was alive when r was formed, age ago. So one that
+// still counts as unreachable, from a split that has just healed, has time to be heard.
+func (h *host) troubleElsewhere(r *roster, v view, age time.Duration) bool {
 	return slices.ContainsFunc(r.Seats, func(seat seat) bool {
 		p := v.of(seat.Card)
 		switch s := p.state; {
@@ -192,7 +195,7 @@ func (h *host) troubleElsewhere(r *roster, v view) bool {
 		case s.under(r) && s.Run.Report != nil:
 			return false
 		}
-		return p.gone != nil || movedOn(p.state, r)
+		return errors.Is(p.gone, rendezvous.ErrGone) || p.gone != nil && age >= answerTimeout || movedOn(p.state, r)
 	})
 }
 

@@ -37,7 +37,7 @@ func (h *host) settle(r *roster) (*verdict, error) {
 				return p.state.Run.Verdict, nil
 			}
 		}
-		if troubleSince < 0 && (h.me.Run.Trouble || h.troubleElsewhere(r, v)) {
+		if troubleSince < 0 && (h.me.Run.Trouble || h.troubleElsewhere(r, v, answerTimeout)) {
 			troubleSince = now
 		}
 		if slices.ContainsFunc(r.Seats, func(s seat) bool { return movedOn(v.of(s.Card).state, r) }) {
