@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/session"
 )
@@ -68,14 +67,8 @@ func (t *trainer) voteInEvaluation() error {
 	if err := t.ledger.flush(); err != nil { // it uses the same communicator
 		return err
 	}
-	stop, save := t.group.session.Requests()
-	t.saveAsked = t.saveAsked || save
-	votes := device.Of([]float64{ballot(stop != 0)})
-	if err := t.group.control.Do(t.group.Context(), collective.AllReduce(votes, votes, collective.Max)); err != nil {
+	if signal, err := t.agreedStop(); err != nil || signal == 0 {
 		return err
-	}
-	if device.Elements[float64](votes)[0] == 0 {
-		return nil
 	}
 	t.group.warn(fmt.Sprintf("the job was asked to stop during the evaluation of step %d, so that step has no validation loss", t.step))
 	return errEvalStopped

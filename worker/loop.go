@@ -59,8 +59,6 @@ type trainer struct {
 	batch   Batch
 	// lastSave is when a checkpoint was last begun or voted for.
 	lastSave time.Time
-	// saveAsked is a request for a checkpoint that came during an evaluation.
-	saveAsked bool
 
 	collected int // the last step whose report has been read
 	flights   [3]flight
@@ -223,7 +221,6 @@ func (t *trainer) modelError(err error) error {
 // but only rank 0's clock counts for checkpoints by time.
 func (t *trainer) vote() {
 	stop, save := t.group.session.Requests()
-	save, t.saveAsked = save || t.saveAsked, false
 	if interval := t.cfg.Checkpoint.Every.Time; interval > 0 && t.group.Rank() == 0 && time.Since(t.lastSave) >= interval {
 		// The vote takes effect a step late, and that step must not vote again.
 		save, t.lastSave = true, time.Now().Add(24*time.Hour)

@@ -53,13 +53,19 @@ func (t *trainer) saveAndEnd(last bool) error {
 	if err := t.saver.Wait(); err != nil || last {
 		return err
 	}
-	// The ranks may have had different signals, or none, and must end alike.
-	mine, _ := t.group.session.Requests()
-	signal := []int64{int64(mine)}
-	if err := t.group.control.Do(t.group.Context(), collective.AllReduce(device.Of(signal), device.Of(signal), collective.Max)); err != nil {
+	signal, err := t.agreedStop()
+	if err != nil {
 		return err
 	}
-	return t.group.together(fmt.Errorf("%w after step %d, which has a checkpoint; the same command again resumes", exit.Signal(syscall.Signal(signal[0])), t.step))
+	return t.group.together(fmt.Errorf("%w after step %d, which has a checkpoint; the same command again resumes", exit.Signal(signal), t.step))
+}
+
+// agreedStop returns the signal that has asked some rank to stop, or 0. It is collective:
+// the ranks may have had different signals, or none, and must end alike.
+func (t *trainer) agreedStop() (syscall.Signal, error) {
+	signal := []int64{int64(t.group.session.StopRequest())}
+	err := t.group.control.Do(t.group.Context(), collective.AllReduce(device.Of(signal), device.Of(signal), collective.Max))
+	return syscall.Signal(signal[0]), err
 }
 
 // diverged ends a job whose step was the last of a run of non-finite ones.

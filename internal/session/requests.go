@@ -13,8 +13,11 @@ import (
 // whether it has been asked for a checkpoint since the last call. It does not block.
 // Ranks are asked at different moments, or only one is, so they must vote.
 func (s *Session) Requests() (stop syscall.Signal, checkpoint bool) {
-	return syscall.Signal(s.requests.stop.Load()), s.requests.checkpoint.Swap(false)
+	return s.StopRequest(), s.requests.checkpoint.Swap(false)
 }
+
+// StopRequest is the first result of Requests, and leaves a request for a checkpoint standing.
+func (s *Session) StopRequest() syscall.Signal { return syscall.Signal(s.requests.stop.Load()) }
 
 type requests struct {
 	stop       atomic.Int32
