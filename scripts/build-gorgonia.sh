@@ -33,7 +33,6 @@ stubs=$(folder_of libcuda.so)
 grep -Eq '^#define CUDA_VERSION 12[0-9]{3}' "$include/cuda.h" ||
 	fail "$include/cuda.h is not CUDA 12's, which gorgonia.org/cu needs. Make a prefix:" "  $remedy"
 
-# gorgonia.org/cu wraps calls that CUDA 12 deprecates.
 # Not CGO_CFLAGS, since a change to that has Go compile every package with C again.
 export C_INCLUDE_PATH=$include${C_INCLUDE_PATH:+:$C_INCLUDE_PATH}
 export LIBRARY_PATH=$stubs${LIBRARY_PATH:+:$LIBRARY_PATH}

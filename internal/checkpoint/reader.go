@@ -48,13 +48,13 @@ func Newest(out string, warn func(string)) (*Reader, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := os.Stat(filepath.Join(out, manifestName)); !found && err == nil {
+	if found {
+		return r, nil
+	}
+	if _, err := os.Stat(filepath.Join(out, manifestName)); err == nil {
 		return nil, Refusal{fmt.Errorf("%s is a single checkpoint; name the job's out folder, which holds %s/", out, Folder)}
 	}
-	if !found {
-		return nil, Refusal{fmt.Errorf("%s holds no checkpoint; name the out folder of a job that has written one", folderOf(out))}
-	}
-	return r, nil
+	return nil, Refusal{fmt.Errorf("%s holds no checkpoint; name the out folder of a job that has written one", folderOf(out))}
 }
 
 // Latest returns the step of the newest checkpoint, sound or not, or 0 if none

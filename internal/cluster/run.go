@@ -137,11 +137,10 @@ func (h *host) watch(r *roster) (*report, error) {
 			troubleSince, h.me.Run.Trouble = now, true
 			h.publish()
 			continue
-		case condition == supervise.Suspect, len(r.Seats) < h.Hosts, slices.ContainsFunc(v, func(p peer) bool { return p.gone == nil && p.state != nil && p.state.Waiting }):
+		case condition == supervise.Suspect, len(r.Seats) < h.Hosts, slices.ContainsFunc(v, func(p peer) bool { return p.gone == nil && p.state != nil && p.state.Waiting }),
+			slices.ContainsFunc(r.Seats, func(s seat) bool { return v.of(s.Card).gone != nil }):
 			// A launcher may have died, or come back.
 			h.board.repeat()
-		case slices.ContainsFunc(r.Seats, func(s seat) bool { return v.of(s.Card).gone != nil }):
-			h.board.repeat() // Its answer would clear it.
 		case slices.ContainsFunc(r.Seats[:min(2, len(r.Seats))], func(s seat) bool { return s.Card.ID == h.me.Card.ID }):
 			h.board.greetSeed() // Of two hosts, at least one is not the seed.
 		}
