@@ -362,7 +362,13 @@ func (j *training) traced() {
 		rank, tid, step int
 	}
 	began, ended := map[key]float64{}, map[key]float64{}
-	for _, e := range trace.TraceEvents {
+	for i, e := range trace.TraceEvents {
+		// Viewers drop a span that begins inside another of its thread and ends outside it.
+		for _, o := range trace.TraceEvents {
+			if o.Pid == e.Pid && o.Tid == e.Tid && o.Ts < e.Ts && e.Ts < o.Ts+o.Dur && o.Ts+o.Dur < e.Ts+e.Dur {
+				t.Fatalf("span %d, %+v, crosses the end of %+v", i, e, o)
+			}
+		}
 		if k := (key{e.Name, e.Pid, e.Tid, e.Args.Step}); e.Ph == "X" {
 			if _, seen := began[k]; !seen {
 				began[k] = e.Ts
@@ -370,14 +376,13 @@ func (j *training) traced() {
 			ended[k] = e.Ts + e.Dur
 		}
 	}
-	const rounding = 5 // microseconds
 	for rank := range 2 {
 		for step := 1; step <= 30; step++ {
 			compute, reduce := key{"forward and backward", rank, 0, step}, key{"reduce", rank, 1, step}
 			update, gather := key{"update", rank, 0, step}, key{"gather", rank, 1, step}
 			times := []float64{began[compute], began[reduce], ended[reduce], began[update], ended[update], began[gather]}
 			for i, at := range times {
-				if at == 0 || (i > 0 && at < times[i-1]-rounding) {
+				if at == 0 || (i > 0 && at < times[i-1]) {
 					t.Fatalf("rank %d, step %d: spans are missing or out of order: %.0f", rank, step, times)
 				}
 			}

@@ -120,7 +120,7 @@ func (t *timeline) harvest(step int) (total spent, err error) {
 			total.optimizer += took
 		}
 		if t.tracing {
-			if err := t.keep(s, took); err != nil {
+			if err := t.keep(s); err != nil {
 				return total, err
 			}
 		}
@@ -148,11 +148,18 @@ func (t *timeline) startTrace(ctx context.Context) (err error) {
 	return t.origin.Sync(ctx)
 }
 
-func (t *timeline) keep(s *span, took time.Duration) error {
-	after, err := s.began.Since(t.origin)
+// keep rounds both ends of a span alike. With a duration of its own it could
+// seem to cross the next span, which a viewer then drops.
+func (t *timeline) keep(s *span) error {
+	began, err := s.began.Since(t.origin)
+	if err != nil {
+		return err
+	}
+	ended, err := s.ended.Since(t.origin)
+	start, end := t.originAt.Add(began).UnixMicro(), t.originAt.Add(ended).UnixMicro()
 	e := traceEvent{
 		Name: s.name, Phase: "X", Process: t.rank, Args: map[string]any{"step": s.step},
-		Start: float64(t.originAt.Add(after).UnixMicro()), Duration: float64(took) / 1e3,
+		Start: float64(start), Duration: float64(end - start),
 	}
 	if !s.onMain {
 		e.Thread = 1
