@@ -7,13 +7,14 @@ usage() {
 	cat >&2 <<'END'
 usage: scripts/scaling.sh train.yaml BATCH_PER_RANK RANKS [key=value ...]
 
-  scripts/scaling.sh examples/gpt2-124m.yaml 32 2,4,8
+  scripts/scaling.sh examples/gpt2-124m.yaml 32 2,4,8 'data.train=tokens/*.bin'
 
 One rank is always measured first, as the base. Environment:
   LAUNCHER    the binary (default: built from this checkout)
   STEPS       steps in each run; the first third are not counted (default 60)
   FLAGS       more flags for runs of several ranks, such as "-hostfile hosts"
-  PLAN_FLAGS  the links, for a prediction beside each row, such as "-link 370GB/s"
+  PLAN_FLAGS  the links, for a prediction beside each row, such as "-link 370GB/s",
+              and for several hosts also "-ranks-per-host 8 -network 400Gbit/s"
 END
 	exit 2
 }
@@ -49,19 +50,28 @@ measure() {
 	rm -rf "$out"
 }
 
+# predict WORLD COMPUTE_MS prints the predicted step in milliseconds, or "-" if none is wanted.
+predict() {
+	local world=$1 links=("${plan_flags[@]}") ms
+	[[ ${#links[@]} -gt 0 ]] || { echo -; return; }
+	if [[ ${links[*]} =~ -ranks-per-host[=\ ]([0-9]+) ]] && ((world <= BASH_REMATCH[1])); then
+		# These ranks fit on one host, for which the launcher refuses a network.
+		read -ra links < <(sed -E 's/--?(ranks-per-host|network)[= ][^ ]+//g' <<<"${links[*]}")
+	fi
+	ms=$("$launcher" plan -json -np "$world" -compute "$2ms" "${links[@]}" \
+		"$config" "${overrides[@]}" data.batch=$((batch * world)) | field step_ms) || return
+	printf '%.2f\n' "$ms"
+}
+
 row() { printf '%5s %10s %11s %16s %13s\n' "$@"; }
 export LC_ALL=C
+for world in $worlds; do predict "$world" 1 >/dev/null; done # a mistake shows before anything is measured
 base=$(measure 1 true)
 row ranks 'step ms' efficiency 'no overlap, ms' 'predicted ms'
 row 1 "$(printf %.2f "$base")" 100% - -
 for world in $worlds; do
 	[[ $world -gt 1 ]] || continue
-	predicted=-
-	if [[ ${#plan_flags[@]} -gt 0 ]]; then
-		predicted=$("$launcher" plan -json -np "$world" -compute "${base}ms" "${plan_flags[@]}" \
-			"$config" "${overrides[@]}" data.batch=$((batch * world)) | field step_ms)
-		predicted=$(printf %.2f "$predicted")
-	fi
+	predicted=$(predict "$world" "$base")
 	on=$(measure "$world" true "${flags[@]}")
 	off=$(measure "$world" false "${flags[@]}")
 	row "$world" "$(printf %.2f "$on")" "$(awk "BEGIN { printf \"%.0f%%\", 100 * $base / $on }")" "$(printf %.2f "$off")" "$predicted"

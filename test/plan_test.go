@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/drover-ml/drover/test/harness"
@@ -42,5 +43,27 @@ func TestPlanNeedsNoGPUNorDataAndStartsNothing(t *testing.T) {
 
 	if entries, err := os.ReadDir(dir); err != nil || len(entries) != 1 {
 		t.Errorf("the folder now holds %v (%v)", entries, err)
+	}
+}
+
+func TestScalingScriptPredictsOneHostAndSeveralInOneRun(t *testing.T) {
+	j := newTraining(t)
+	script, err := filepath.Abs("../scripts/scaling.sh")
+	if err != nil {
+		t.Fatal(err)
+	}
+	scale := func(links string) *harness.Process {
+		return harness.Start(t, harness.Cmd{
+			Path: script, Args: []string{"train.yaml", "2", "2,4"}, Dir: j.dir,
+			Env: []string{"LAUNCHER=" + harness.Launcher(t), "STEPS=10", "PLAN_FLAGS=" + links},
+		})
+	}
+	// At this speed the network takes over a second a step.
+	table := scale("-link 5GB/s -ranks-per-host 2 --network=0.1MB/s").WantExit(0).Stdout()
+	if !regexp.MustCompile(`(?m)^ +2 .* \d+\.\d\d\n +4 .* \d{4,}\.\d\d$`).MatchString(table) {
+		t.Errorf("it printed\n%s", table)
+	}
+	if table := scale("-link 5GB/s -ranks-per-host 2").WantExit(2).WantOutput("add -network").Stdout(); table != "" {
+		t.Errorf("it measured before it refused:\n%s", table)
 	}
 }
