@@ -41,7 +41,7 @@ func (t *trainer) setUp() error {
 		return err
 	}
 	loaded, err := g.load(store, func(m *checkpoint.Manifest) ([]checkpoint.Piece, error) {
-		if err := t.build(m.Run); err != nil {
+		if err := t.build(m.Run, m.Step); err != nil {
 			return nil, err
 		}
 		return piecesOf(t.opt.Pieces()), nil
@@ -53,7 +53,7 @@ func (t *trainer) setUp() error {
 		if _, err := os.Stat(filepath.Join(t.cfg.Out, weightsName)); err == nil {
 			g.warn(fmt.Sprintf("%s holds a %s but no checkpoint, so the job starts afresh, and replaces that file when it ends", t.cfg.Out, weightsName))
 		}
-		if err := t.build(nil); err != nil {
+		if err := t.build(nil, 0); err != nil {
 			return err
 		}
 		err = t.opt.Init(ctx, func(tensor, first int, dst []float32) error {
@@ -88,8 +88,8 @@ func (t *trainer) setUp() error {
 	return err
 }
 
-// build makes the optimizer of a job that carries on from a run, or for nil of a new one.
-func (t *trainer) build(from *checkpoint.Run) error {
+// build makes the optimizer of a job that carries on from a step of a run, or for nil of a new one.
+func (t *trainer) build(from *checkpoint.Run, step int) error {
 	g := t.group
 	if t.opt != nil { // built for a checkpoint that turned out to be damaged
 		if err := t.opt.Close(); err != nil {
@@ -115,7 +115,10 @@ func (t *trainer) build(from *checkpoint.Run) error {
 	}
 	recorded := 0
 	if from != nil {
-		config.Schedule.End = cmp.Or(t.cfg.Schedule.Steps, from.ScheduleSteps, t.cfg.Steps)
+		// A run that was to end within the warm-up has no decay to keep to, only a drop.
+		if max(step, from.ScheduleSteps) > t.cfg.Schedule.Warmup {
+			config.Schedule.End = cmp.Or(t.cfg.Schedule.Steps, from.ScheduleSteps, t.cfg.Steps)
+		}
 		if t.sameHardware(from.Choices) {
 			config.BucketBytes = cmp.Or(config.BucketBytes, from.Choices.BucketBytes)
 			if old := configOf(from); old != nil && old.Data.Batch == t.cfg.Data.Batch && old.Data.MicroBatch == 0 {
