@@ -74,5 +74,5 @@ func (t *trainer) diverged(step, run int) error {
 		return err
 	}
 	return t.group.together(exit.Fatalf("the gradients have been non-finite since step %d, for %d steps on end, and none of those steps was applied. "+
-		"The update before them may be the cause, and earlier checkpoints are kept: lower optimizer.lr, and go back to one with -resume-from", step-run+1, run))
+		"The update before them may be the cause: lower optimizer.lr, and go back to an earlier checkpoint with -resume-from, or if there is none, choose another out", step-run+1, run))
 }
