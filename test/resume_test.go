@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -125,6 +126,53 @@ func TestAFinishedJobSaysSoOrTrainsOnWithNoJumpInTheRate(t *testing.T) {
 	j.hasWeightsOf(trained(t, 2, "steps=40"))
 	if steps := harness.All[metrics.Step](j.Run); steps[30].LR != steps[29].LR {
 		t.Errorf("the rate went from %v to %v", steps[29].LR, steps[30].LR)
+	}
+}
+
+func TestATrialThatEndedInTheWarmUpGoesOnAsTheFullJobWould(t *testing.T) {
+	undisturbed := trained(t, 2)
+	for _, steps := range []string{"steps=3", "steps=5"} {
+		j := trained(t, 2, "schedule.steps=0", steps)
+		if said := j.finish(2, "steps=30").Output(); strings.Contains(said, "decay still ends") {
+			t.Errorf("after %s it said %s", steps, said)
+		}
+		j.hasWeightsOf(undisturbed)
+	}
+}
+
+func TestResumingDoesNotNeedTheInitialWeights(t *testing.T) {
+	initial := trained(t, 1, "steps=1").path("model.safetensors")
+	undisturbed, j := trained(t, 2, "model.init_from="+initial), trained(t, 2, "model.init_from="+initial, "steps=10")
+	unsaved := newTraining(t, "model.init_from="+initial, "checkpoint.every=24h")
+	running := unsaved.start(2, endless)
+	unsaved.AwaitStep(running, 1)
+	if err := os.Remove(initial); err != nil {
+		t.Fatal(err)
+	}
+	// With no checkpoint, a restart must not take random weights instead.
+	if err := syscall.Kill(unsaved.PID(1), syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	running.WantExit(1).WantOutput("model.init_from", "no such file")
+
+	j.finish(2, "steps=30")
+	j.wantResumedFrom(0, 10)
+	j.hasWeightsOf(undisturbed)
+	j.start(2, "out=fresh").WantExit(2).WantOutput("model.init_from", "no such file")
+}
+
+func TestAJobDoesNotOverwriteItsInitialWeights(t *testing.T) {
+	j := trained(t, 1, "steps=2")
+	j.finish(1, "steps=3", "model.init_from=out") // a checkpoint takes precedence
+	weights := j.read("model.safetensors")
+	if err := os.RemoveAll(j.path("checkpoints")); err != nil {
+		t.Fatal(err)
+	}
+	for _, from := range []string{"out", "out/model.safetensors"} {
+		j.start(1, "model.init_from="+from).WantExit(2).WantOutput("model.init_from", "choose another out")
+	}
+	if !slices.Equal(j.read("model.safetensors"), weights) {
+		t.Error("the weights were replaced")
 	}
 }
 

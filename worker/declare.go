@@ -24,7 +24,7 @@ func checkJob(model any, config []byte, resumeFrom int) (identity map[string]str
 	if err != nil {
 		return nil, nil, exit.Usage(err)
 	}
-	d, err := declare(m, cfg)
+	d, err := declare(m, &Job{cfg: cfg})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -38,15 +38,15 @@ type declared struct {
 	cfg   *job.Config
 }
 
-func declare(m Model, cfg *job.Config) (*declared, error) {
-	spec, err := m.Declare(&Job{cfg})
+func declare(m Model, j *Job) (*declared, error) {
+	spec, err := m.Declare(j)
 	if err != nil {
-		return nil, exit.Usage(cfg.Locate(err))
+		return nil, exit.Usage(j.cfg.Locate(err))
 	}
 	if spec.Tokens == 0 {
 		spec.Tokens = 1
 	}
-	d := &declared{model: m, spec: spec, cfg: cfg}
+	d := &declared{model: m, spec: spec, cfg: j.cfg}
 	return d, exit.Usage(d.check())
 }
 

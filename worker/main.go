@@ -42,7 +42,7 @@ func run(ctx context.Context, m Model, args []string, t *trainer) error {
 	if err != nil {
 		return exit.Usage(err)
 	}
-	d, err := declare(m, cfg)
+	d, err := declare(m, &Job{cfg: cfg, launched: handed})
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/drover-ml/drover/collective"
 	"github.com/drover-ml/drover/device"
+	"github.com/drover-ml/drover/internal/checkpoint"
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/job"
 	"github.com/drover-ml/drover/kernels"
@@ -85,7 +86,11 @@ type Spec struct {
 }
 
 // Job is the config file with its overrides, as a Model sees it.
-type Job struct{ cfg *job.Config }
+type Job struct {
+	cfg *job.Config
+	// launched says that a launcher has checked the job, and may be restarting it.
+	launched bool
+}
 
 // Section reads a top-level key of the config into the struct, map or value that
 // v points to. What the file leaves out keeps the value that it had, so v brings
@@ -100,6 +105,10 @@ func (j *Job) Seed() int64 { return j.cfg.Seed }
 // EvalLimit returns the most validation samples that the user wants used, which
 // is eval.windows, or 0 for all. Which ones is the model's choice.
 func (j *Job) EvalLimit() int { return j.cfg.Eval.Windows }
+
+// MayResume reports whether the job may carry on from a checkpoint. If so, Declare
+// should not fail for want of initial weights, but leave that error to Init.
+func (j *Job) MayResume() bool { return j.launched || checkpoint.Latest(j.cfg.Out) > 0 }
 
 // Errorf returns an error about a key such as "data.train", with the file and
 // line where it was set.

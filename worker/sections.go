@@ -1,6 +1,11 @@
 package worker
 
-import "github.com/drover-ml/drover/internal/job"
+import (
+	"os"
+	"path/filepath"
+
+	"github.com/drover-ml/drover/internal/job"
+)
 
 // Path is a string for a field that [Job.Section] reads as the path of some input.
 // It comes back absolute: a path in the config is relative to that file, one in an
@@ -22,7 +27,20 @@ type Transformer struct {
 func (j *Job) Transformer() (Transformer, error) {
 	var m job.Model
 	err := j.cfg.Section("model", &m)
+	if err == nil && m.InitFrom != "" && !j.MayResume() && j.replaces(m.InitFrom) {
+		err = j.Errorf("model.init_from", "the job would replace this %s with its own; choose another out", weightsName)
+	}
 	return Transformer(m), err
+}
+
+// replaces reports whether the job's final weights would take the place of those in a file or folder.
+func (j *Job) replaces(weights string) bool {
+	final, err := os.Lstat(filepath.Join(j.cfg.Out, weightsName))
+	is := func(path string) bool {
+		info, err := os.Stat(path)
+		return err == nil && os.SameFile(info, final)
+	}
+	return err == nil && (is(weights) || is(filepath.Join(weights, weightsName)))
 }
 
 // Text is the standard "data" section: a corpus, for package tokens to open.

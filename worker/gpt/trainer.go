@@ -18,6 +18,8 @@ type Trainer struct {
 	seed      int64
 	corpus    *tokens.Corpus
 	initial   *Weights // those of model.init_from, if it is set
+	// noInitial is why they could not be opened, which matters only if no checkpoint is found.
+	noInitial error
 
 	// state outlasts init_from, which a job that resumes need not name.
 	state TrainerState
@@ -69,9 +71,10 @@ func (t *Trainer) Declare(j *worker.Job) (worker.Spec, error) {
 	}
 	if model.InitFrom != "" {
 		if t.initial, err = OpenWeights(model.InitFrom, c); err != nil {
-			return worker.Spec{}, j.Errorf("model.init_from", "%w", err)
-		}
-		if t.initial.Vocab() < c.Vocab {
+			if t.noInitial = j.Errorf("model.init_from", "%w", err); !j.MayResume() {
+				return worker.Spec{}, t.noInitial
+			}
+		} else if t.initial.Vocab() < c.Vocab {
 			t.state.Vocab = t.initial.Vocab()
 		}
 	}
@@ -99,6 +102,9 @@ func (t *Trainer) options(microBatch int, precision device.DType) NetOptions {
 
 // Init implements worker.Model.
 func (t *Trainer) Init(tensor, first int, dst []float32) error {
+	if t.noInitial != nil {
+		return worker.Fatal(t.noInitial)
+	}
 	if t.initial != nil {
 		return worker.Fatal(t.initial.Read(tensor, first, dst))
 	}
