@@ -54,16 +54,18 @@ run)
 sanitize)
   mkdir -p "$logs"
   export DROVER_SEPARATE_BUFFERS=1
-  # The parts run side by side, since most of their time is the host's. cuBLAS's own kernels trip racecheck.
+  # The parts run side by side, since most of their time is the host's.
   parts=(Arrays 'Model$/^(Embed|Sum|GELU|Cross)' 'Model$/^Layer' 'Model$/^MatMul' 'Optimizer$' OptimizerWithout)
   for model in 'Model$' ModelWithout; do parts+=("$model/Attention$" "$model/AttentionBackward"); done
   [ $# -gt 0 ] || set -- memcheck racecheck synccheck
   for tool in "$@"; do
     pids=()
     for part in "${parts[@]}"; do
-      [[ $tool != racecheck || $part != *MatMul ]] || continue # docs/gpu.md says why
+      [[ $tool != racecheck || $part != *MatMul ]] || part+=/./11x21x13 # docs/gpu.md says why
+      options=(--tool "$tool" --error-exitcode 1)
+      [[ $part != OptimizerWithout ]] || options+=(--report-api-errors no) # it has the driver refuse a launch
       (
-        check "$tool-${part//[^A-Za-z]/}" kernels/cuda compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name-exclude kns=nvjet \
+        check "$tool-${part//[^A-Za-z]/}" kernels/cuda compute-sanitizer "${options[@]}" \
           "$(binary kernels/cuda)" -test.v -test.short -test.run "^TestGPU$part" -test.timeout "${TIMEOUT:-10m}"
         exit $status
       ) &
