@@ -10,22 +10,22 @@ var absent device.Buffer
 // forward runs the model up to its final norm.
 func (n *Net) forward(tokens device.Buffer) {
 	c := n.config
-	n.params.Need(tokenTable)
-	n.params.Need(positionTable)
 	n.kernels.Embed(kernels.Embed{
-		Out: n.used(n.x[0]), Table: n.params.Weight(tokenTable), Positions: n.params.Weight(positionTable).Slice(0, n.length*c.Width),
+		Out: n.used(n.x[0]), Table: n.await(tokenTable), Positions: n.await(positionTable).Slice(0, n.length*c.Width),
 		Tokens: tokens, Context: n.length, Width: c.Width,
 	})
 	for l := range c.Layers {
-		for i := layer(l); i < layer(l+1); i++ {
-			n.params.Need(i)
-		}
 		n.activate(l)
 		n.linear(layer(l)+mlpOut, n.x[l+1], n.layers[l].gelu, n.layers[l].middle, absent)
 	}
-	n.params.Need(layer(c.Layers))
-	n.params.Need(layer(c.Layers) + 1)
 	n.norm(layer(c.Layers), n.final, n.x[c.Layers])
+}
+
+// await returns a weight for the next kernel. Each is awaited no sooner, so that
+// the first part of a layer runs while the rest is still being gathered.
+func (n *Net) await(tensor int) device.Buffer {
+	n.params.Need(tensor)
+	return n.params.Weight(tensor)
 }
 
 // activate runs all of a layer that its backward pass reads: all but the last product.
@@ -41,13 +41,13 @@ func (n *Net) activate(l int) {
 
 func (n *Net) norm(gain int, a normActivations, x device.Buffer) {
 	n.kernels.LayerNorm(kernels.LayerNorm{
-		Out: n.used(a.out), Stats: n.used(a.stats), X: n.used(x), Gain: n.params.Weight(gain), Bias: n.params.Weight(gain + 1),
+		Out: n.used(a.out), Stats: n.used(a.stats), X: n.used(x), Gain: n.await(gain), Bias: n.await(gain + 1),
 	})
 }
 
 // linear sets out to x·matrix + its bias + residual, and gelu to the GELU of that.
 func (n *Net) linear(matrix int, out, x, residual, gelu device.Buffer) {
-	w, bias := n.params.Weight(matrix), n.params.Weight(matrix+1)
+	w, bias := n.await(matrix), n.await(matrix+1)
 	n.kernels.MatMul(kernels.MatMul{
 		Out: n.used(out), A: n.used(x), B: w, M: n.rows(), N: bias.Len(), K: w.Len() / bias.Len(),
 		Bias: bias, Add: n.used(residual), GELU: n.used(gelu),

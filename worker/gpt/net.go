@@ -16,7 +16,7 @@ type Parameters interface {
 	Weight(tensor int) device.Buffer
 	// Grad is overwritten by each Train. Eval and Predict do not ask for it.
 	Grad(tensor int) device.Buffer
-	// Need is called before a pass first reads a weight.
+	// Need is called before a pass first reads a weight, and may be called again.
 	Need(tensor int)
 	// Ready is called once all the work that writes a gradient is queued.
 	Ready(tensor int)

@@ -106,9 +106,20 @@ type strict struct {
 	*model
 	arriving, taken [][]float32
 	order           []int
+	unread          []int // needed, and not yet read
+	mostUnread      int
 }
 
-func (s *strict) Need(i int) { device.Encode(s.weights[i], s.arriving[i]) }
+func (s *strict) Need(i int) {
+	device.Encode(s.weights[i], s.arriving[i])
+	s.unread = append(s.unread, i)
+	s.mostUnread = max(s.mostUnread, len(s.unread))
+}
+
+func (s *strict) Weight(i int) device.Buffer {
+	s.unread = slices.DeleteFunc(s.unread, func(j int) bool { return j == i })
+	return s.model.Weight(i)
+}
 
 func (s *strict) Ready(i int) {
 	s.taken[i], s.order = slices.Clone(device.Elements[float32](s.grads[i])), append(s.order, i)
@@ -133,6 +144,9 @@ func TestNeedAndReadyBracketEachTensor(t *testing.T) {
 		if slices.ContainsFunc(g, func(x float32) bool { return !math.IsNaN(float64(x)) }) {
 			t.Errorf("gradient %d was written after Ready", i)
 		}
+	}
+	if s.mostUnread > 1 {
+		t.Errorf("it waited for %d weights before it read any, and so hides less of their gathering", s.mostUnread)
 	}
 	// Buckets are cut from the last tensor to the first, and can start only as they fill.
 	for at, i := range s.order {
