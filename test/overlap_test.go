@@ -35,7 +35,7 @@ data: {train: corpus.txt, val_fraction: 0, batch: 16}
 
 // TestMeasureOverlap is a measurement, and runs only when asked:
 //
-//	go test ./test -run MeasureOverlap -v -overlap 3
+//	go test ./test -run MeasureOverlap -v -timeout 0 -overlap 25
 //
 // It trains on two hosts in namespaces: on a free link, and then on one that tc
 // has slowed, with overlap off and on.
@@ -51,21 +51,25 @@ func TestMeasureOverlap(t *testing.T) {
 	open, slow := harness.NewNetwork(t, 2), harness.NewNetwork(t, 2)
 
 	harness.Launcher(t) // built before anything is timed
-	// Other work on the machine only ever adds time, so each kind's best round counts.
-	// That holds for the link's rate too: one slow run would give it far more than its load.
-	free := rig.train(open, true)
-	for range *overlapRounds {
-		free = min(free, rig.train(open, true))
+	var trials []float64
+	for range min(*overlapRounds, 5) {
+		trials = append(trials, rig.train(open, true))
 	}
 	sent := rig.plan().SentBytes
-	bitsPerSecond := int64(8 * float64(sent) / (*overlapLoad * free / 1000))
+	bitsPerSecond := int64(8 * float64(sent) / (*overlapLoad * median(trials) / 1000))
 	for _, host := range slow.Hosts {
 		host.Limit(bitsPerSecond)
 	}
-	off, on := rig.train(slow, false), rig.train(slow, true)
-	for range *overlapRounds - 1 {
-		free, off, on = min(free, rig.train(open, true)), min(off, rig.train(slow, false)), min(on, rig.train(slow, true))
+	// A machine's speed may drift by as much as the link costs. So each run on the
+	// slow link is compared with the run on the free one that is next to it.
+	var frees, offCosts, onCosts []float64
+	for round := range *overlapRounds {
+		off, free, on := rig.train(slow, false), rig.train(open, true), rig.train(slow, true)
+		t.Logf("round %d: free %.0f ms, off %.0f ms, on %.0f ms", round+1, free, off, on)
+		frees, offCosts, onCosts = append(frees, free), append(offCosts, off-free), append(onCosts, on-free)
 	}
+	free := median(frees)
+	off, on := free+median(offCosts), free+median(onCosts)
 
 	// tc counts whole Ethernet frames, of which TCP's data is 1,448 bytes in 1,514.
 	links := []string{"-compute", fmt.Sprintf("%fms", free), "-ranks-per-host", "1", "-network", fmt.Sprintf("%dbit/s", bitsPerSecond*1448/1514)}
@@ -175,8 +179,12 @@ func (r *overlapRig) trainOnce(network *harness.Network, overlap bool) float64 {
 	if len(times) == 0 {
 		t.Fatalf("%d steps are too few to time", len(steps))
 	}
-	slices.Sort(times)
-	return times[len(times)/2]
+	return median(times)
+}
+
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[len(sorted)/2] + sorted[(len(sorted)-1)/2]) / 2
 }
 
 type overlapPlan struct {
