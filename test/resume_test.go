@@ -150,9 +150,7 @@ func TestResumingDoesNotNeedTheInitialWeights(t *testing.T) {
 		t.Fatal(err)
 	}
 	// With no checkpoint, a restart must not take random weights instead.
-	if err := syscall.Kill(unsaved.PID(1), syscall.SIGKILL); err != nil {
-		t.Fatal(err)
-	}
+	harness.Kill(t, unsaved.PID(1))
 	running.WantExit(1).WantOutput("model.init_from", "no such file")
 
 	j.finish(2, "steps=30")
