@@ -27,6 +27,7 @@ func (h *host) open() error {
 		return err
 	}
 	if h.Listing != nil && h.Check == nil { // To listen tells the first launcher that the checks have passed.
+		h.awaitKilled(h.ctx)
 		if err := h.prepare(); err != nil {
 			return err
 		}
@@ -91,6 +92,7 @@ func (h *host) startCheck() (stop func()) {
 	go func() {
 		defer h.wake()
 		defer close(h.check.done)
+		h.awaitKilled(ctx)
 		if h.Check != nil {
 			h.check.found, h.check.err = h.Check(ctx, func() { h.checkMarks.Add(1) })
 		}
@@ -102,6 +104,10 @@ func (h *host) startCheck() (stop func()) {
 		case <-time.After(cleanUpTimeout):
 		}
 	}
+}
+
+func (h *host) awaitKilled(ctx context.Context) {
+	h.system.awaitKilled(ctx, func(text string) { h.Console.Show(events.Warning{Text: text}) })
 }
 
 // prepare takes what the ranks will need.

@@ -94,7 +94,7 @@ func (s *simulation) start(i int, check func(context.Context, int, func()) error
 		}
 	}
 	go func() {
-		h.ended <- system{listen: h.listen, startRanks: h.startRanks, watchGPUs: h.watchGPUs}.run(s.t.Context(), s.job, local)
+		h.ended <- system{listen: h.listen, startRanks: h.startRanks, watchGPUs: h.watchGPUs, awaitKilled: func(context.Context, func(string)) {}}.run(s.t.Context(), s.job, local)
 	}()
 }
 

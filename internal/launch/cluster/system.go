@@ -17,11 +17,12 @@ import (
 // system is what a host needs from outside this process. Tests put a simulation in its
 // place, and take the clock from testing/synctest.
 type system struct {
-	listen     func(rendezvous.NodeConfig) (transport, error)
-	startRanks func(supervise.Config) (rankSet, error)
-	watchGPUs  func([]gpus.GPU) gpuWatcher
-	openVault  func() (*vault.Vault, error)
-	hostMemory func() (device.Memory, error)
+	listen      func(rendezvous.NodeConfig) (transport, error)
+	startRanks  func(supervise.Config) (rankSet, error)
+	watchGPUs   func([]gpus.GPU) gpuWatcher
+	openVault   func() (*vault.Vault, error)
+	hostMemory  func() (device.Memory, error)
+	awaitKilled func(_ context.Context, say func(string))
 }
 
 // gpuWatcher is a gpus.Watcher.
@@ -55,9 +56,10 @@ type rankSet interface {
 }
 
 var realSystem = system{
-	listen:     func(config rendezvous.NodeConfig) (transport, error) { return rendezvous.Listen(config) },
-	startRanks: func(config supervise.Config) (rankSet, error) { return supervise.Start(config) },
-	watchGPUs:  func(gs []gpus.GPU) gpuWatcher { return gpus.Watch(gs) },
-	openVault:  vault.Open,
-	hostMemory: backend.HostMemory,
+	listen:      func(config rendezvous.NodeConfig) (transport, error) { return rendezvous.Listen(config) },
+	startRanks:  func(config supervise.Config) (rankSet, error) { return supervise.Start(config) },
+	watchGPUs:   func(gs []gpus.GPU) gpuWatcher { return gpus.Watch(gs) },
+	openVault:   vault.Open,
+	hostMemory:  backend.HostMemory,
+	awaitKilled: supervise.AwaitKilled,
 }

@@ -36,14 +36,28 @@ func readStat(pid int) stat {
 func (s stat) stopped() bool { return s.state == 'T' || s.state == 't' }
 func (s stat) exiting() bool { return s.flags&flagExiting != 0 }
 
-// catches reports whether the process has a handler for sig.
-func catches(pid int, sig syscall.Signal) bool {
+// status is the text of /proc/PID/status. It is empty for a process that cannot be read.
+type status string
+
+func readStatus(pid int) status {
 	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(text), "\nSigCgt:")
-	digits, _, _ := strings.Cut(rest, "\n")
-	mask, err := strconv.ParseUint(strings.TrimSpace(digits), 16, 64)
+	return status(text)
+}
+
+// field returns the first word of a field's value.
+func (s status) field(name string) (word string) {
+	_, rest, _ := strings.Cut(string(s), "\n"+name+":")
+	_, _ = fmt.Sscan(rest, &word) // It stays empty if there is none.
+	return word
+}
+
+func (s status) hasSignal(set string, sig syscall.Signal) bool {
+	mask, err := strconv.ParseUint(s.field(set), 16, 64)
 	return err == nil && mask&(1<<(sig-1)) != 0
 }
+
+// catches reports whether the process has a handler for sig.
+func catches(pid int, sig syscall.Signal) bool { return readStatus(pid).hasSignal("SigCgt", sig) }
 
 // hasEnv reports whether the process was started with the entry in its environment.
 func hasEnv(pid int, entry string) bool {
@@ -56,15 +70,22 @@ func hasEnv(pid int, entry string) bool {
 	return false
 }
 
-// living returns every process that has not begun to die.
-func living() map[int]stat {
+func pids() (all []int) {
 	entries, _ := os.ReadDir("/proc")
-	all := map[int]stat{}
 	for _, entry := range entries {
 		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			if s := readStat(pid); s.state != 0 && !s.exiting() {
-				all[pid] = s
-			}
+			all = append(all, pid)
+		}
+	}
+	return all
+}
+
+// living returns every process that has not begun to die.
+func living() map[int]stat {
+	all := map[int]stat{}
+	for _, pid := range pids() {
+		if s := readStat(pid); s.state != 0 && !s.exiting() {
+			all[pid] = s
 		}
 	}
 	return all
