@@ -35,6 +35,8 @@ type Device struct {
 	main    *Stream
 	memory  *memory
 	closed  atomic.Bool
+	// reachesRegistered says that kernels find registered memory at the host's address for it.
+	reachesRegistered bool
 }
 
 // Limits is what a kernel's launch must fit.
@@ -102,6 +104,7 @@ func (d *Device) start() (*Device, error) {
 		SharedBytes:     attribute(C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
 		CacheBytes:      attribute(C.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
 	}
+	d.reachesRegistered = attribute(C.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) != 0
 	if err == nil {
 		d.main, err = d.newStream(0)
 	}

@@ -82,6 +82,26 @@ func TestGPUMemoryIsNotReusedUnderAStream(t *testing.T) {
 	}
 }
 
+func TestGPUPinnedMemoryOfAnySizeIsClearAndKernelsReachIt(t *testing.T) {
+	dev := cudatest.Open(t)
+	kernel, gate := gatedKernel(dev)
+	device.Elements[int32](gate)[0] = 1
+	for _, n := range []int{64, 80 << 20, 80 << 20} { // the last takes the block of the one before
+		all := must(dev.AllocPinned(device.Float32, n))
+		if most := slices.Max(device.Elements[float32](all)); most != 0 {
+			t.Fatalf("%d new elements hold %v", n, most)
+		}
+		end := all.Slice(n-64, n)
+		cuda.Launch(dev.Stream().(*cuda.Stream), kernel, cuda.Grid{X: 1, Threads: 64}, &gatedArgs{end.Ptr(), gate.Ptr()})
+		if err := dev.Stream().Sync(t.Context()); err != nil || slices.Max(device.Elements[float32](end)) == 0 {
+			t.Fatalf("a kernel has not written the end of %d elements (%v)", n, err)
+		}
+		if err := dev.Free(all); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
 func TestGPUPoolReportsMisuse(t *testing.T) {
 	dev := cudatest.Open(t)
 	x := must(dev.Alloc(device.Float32, 100))

@@ -59,30 +59,7 @@ func newMemory(d *Device) (*memory, error) {
 			return finish()
 		},
 	})
-	pinned := pool.New(pool.Config{
-		Name:       "pinned memory",
-		ChunkBytes: 8 << 20, // pinning takes time for every page
-		Grow: func(bytes int) (p unsafe.Pointer, err error) {
-			err = check("ask the driver", C.drover_cuMemHostAlloc(d.context, &p, C.size_t(bytes), C.CU_MEMHOSTALLOC_PORTABLE))
-			return p, err
-		},
-		Release: func(p unsafe.Pointer, _ int) error {
-			return check("free pinned memory", C.drover_cuMemFreeHost(d.context, p))
-		},
-		Fill: func(p unsafe.Pointer, value byte, bytes int) error {
-			b := unsafe.Slice((*byte)(p), bytes)
-			clear(b)
-			for i := 0; value != 0 && i < len(b); i++ {
-				b[i] = value
-			}
-			return nil
-		},
-		Read: func(dst []byte, p unsafe.Pointer) error {
-			copy(dst, unsafe.Slice((*byte)(p), len(dst)))
-			return nil
-		},
-	})
-	return &memory{gpu: gpu, pinned: pinned, chores: chores}, nil
+	return &memory{gpu: gpu, pinned: newPinnedPool(d), chores: chores}, nil
 }
 
 func finishChores(chores *Stream) error {

@@ -20,6 +20,8 @@ func (d *Device) Register(memory []byte) (device.Buffer, error) {
 }
 
 // Unregister undoes Register. No stream may have work left on the buffer.
-func (d *Device) Unregister(b device.Buffer) error {
-	return check("unpin host memory", C.drover_cuMemHostUnregister(d.context, b.Ptr()))
+func (d *Device) Unregister(b device.Buffer) error { return d.unregister(b.Ptr()) }
+
+func (d *Device) unregister(p unsafe.Pointer) error {
+	return check("unpin host memory", C.drover_cuMemHostUnregister(d.context, p))
 }
