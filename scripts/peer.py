@@ -36,10 +36,11 @@ class Bench:
         return "cpu" if self.tiny else "cuda"
 
     def drover(self, *words: object) -> dict[str, Any]:
-        """Runs `launcher bench`, and shows the command, to be run again under a profiler."""
+        """Runs `launcher bench`. Shows the command, for a profiler, and its answer, in case PyTorch then fails."""
         command = [self.launcher, "bench", *map(str, words)]
         print("$", *command, file=sys.stderr, flush=True)
         done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=DEADLINE_S)
+        print(done.stdout.decode(), end="", file=sys.stderr, flush=True)
         result: dict[str, Any] = json.loads(done.stdout)
         return result
 
@@ -135,6 +136,8 @@ def main(
         torch.compiler.reset()
         gc.collect()
         if not args.tiny:
+            # A workspace that was cut from freed logits would keep their gigabytes reserved.
+            torch._C._cuda_clearCublasWorkspaces()  # type: ignore[attr-defined]
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
     if failed:
