@@ -82,3 +82,36 @@ func mirrorAheadOfProgram(j *mirrored, _ *training) {
 	}
 	j.kill(p)
 }
+
+func mirrorGivesUp(j *mirrored, _ *training) {
+	fail := func(flags, memory string) *harness.Process {
+		j.loseDisk()
+		p := j.run("-np 2 -max-restarts 0"+flags, "steps=100000", neverOnDisk, memory)
+		j.AwaitStep(p, harness.Await[events.Start](j.Run, p, nil).ResumedFrom+4)
+		return p
+	}
+	wantUploaded := func(p *harness.Process) {
+		p.WantExit(1)
+		if saved, stored := int(harness.Last[events.Checkpoint](j.Run).Step), j.stored("manifest.json"); !slices.Contains(stored, saved) {
+			j.t.Errorf("the job saved step %d, and the mirror has %v", saved, stored)
+		}
+	}
+	// Only the launcher ever has this checkpoint.
+	p := fail("", alwaysInMemory)
+	harness.Kill(j.t, j.PID(1))
+	wantUploaded(p)
+
+	// The upload of this one dies with its rank.
+	held, release := j.holdUploads(func(key string) bool { return stepOfKey(key) > 0 })
+	p = fail("", "checkpoint.memory=false")
+	p.Signal(syscall.SIGUSR1)
+	harness.Eventually(j.t, "an upload to stick", func() bool { return held.Load() > 0 })
+	harness.Kill(j.t, j.PID(0))
+	p.AwaitOutput("rank 0 failed")
+	close(release)
+	wantUploaded(p)
+
+	p = fail(j.asProgram(), alwaysInMemory)
+	harness.Kill(j.t, j.PID(1))
+	p.WantExit(1).WantOutput("the mirror may lack the last checkpoint")
+}

@@ -159,6 +159,7 @@ func TestMirror(t *testing.T) {
 		"a writer that is out of date":          mirrorStaleWriter,
 		"a loop in C":                           mirrorOwnLoop,
 		"a stop":                                mirrorStop,
+		"a job that gives up":                   mirrorGivesUp,
 		"damaged copies":                        mirrorDamaged,
 		"going back":                            mirrorGoingBack,
 		"another run":                           mirrorOtherRun,

@@ -124,7 +124,9 @@ func Run(ctx context.Context, job Job, local Local) error { return realSystem.ru
 func (s system) run(ctx context.Context, job Job, local Local) (err error) {
 	h := &host{Job: job, Local: local, system: s, ctx: ctx, wakeups: make(chan struct{}, 1), shown: map[string]bool{}, locks: map[string]*rundir.Lock{}}
 	defer func() {
-		h.rescue(err)
+		if h.givesUp(err) {
+			h.finishUploads(h.rescue(err))
+		}
 		if h.close(); exit.IsReported(err) {
 			time.Sleep(session.SpeakerHeadStart)
 		}

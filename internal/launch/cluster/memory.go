@@ -63,31 +63,35 @@ func remember(hosts []*state, run string) bool {
 	})
 }
 
-// givesUp reports whether the job ends with work in memory that it would have gone on from.
+// givesUp reports whether the job ends with err before its work is done, and this host may still save that work.
 func (h *host) givesUp(err error) bool {
-	d, lock := h.me.Run.Decision, h.locks[h.Out]
-	// A restart that never began to train, as when a GPU has gone, says nothing against the state.
-	began := h.me.Record.AsOf[0] == h.me.Formed.epoch()
 	switch {
-	case err == nil, h.ctx.Err() != nil, errors.Is(err, ErrLeftOut):
-		return false
-	case began && (exit.Code(err) == exit.BadUsage || d != nil && d.Incurable):
+	case err == nil, h.ctx.Err() != nil, errors.Is(err, ErrLeftOut), h.me.Formed == nil:
 		return false
 	case h.me.Run.Report == nil && (h.Hosts > 1 || h.me.Stop != 0):
 		return false // Other hosts may be about to go on, or the user will not wait.
 	case slices.ContainsFunc(h.peers.view(), func(p peer) bool { return p.state != nil && p.state.Formed.epoch() > h.me.Formed.epoch() }):
 		return false // The job has gone on without this host.
 	}
-	return len(h.me.Kept) > 0 && (lock == nil || lock.MayWrite())
+	lock := h.locks[h.Out]
+	return lock == nil || lock.MayWrite()
 }
 
-// rescue writes the newest state in memory to disk, if the job gives up with err.
-func (h *host) rescue(err error) {
+// failedForGood reports whether training itself has failed, so that its last states are not to be gone on from.
+func (h *host) failedForGood(err error) bool {
+	d := h.me.Run.Decision
+	// A restart that never began to train, as when a GPU has gone, says nothing against the state.
+	began := h.me.Record.AsOf[0] == h.me.Formed.epoch()
+	return began && (exit.Code(err) == exit.BadUsage || d != nil && d.Incurable)
+}
+
+// rescue writes the newest state in memory to disk, for a job that gives up with err. It reports whether that made a checkpoint.
+func (h *host) rescue(err error) (wrote bool) {
 	if h.me.Run.Report == nil { // The ranks could not be started, or will not die.
 		h.findKept()
 	}
-	if !h.givesUp(err) {
-		return
+	if len(h.me.Kept) == 0 || h.failedForGood(err) {
+		return false
 	}
 	states := wholeStates(h.reporters())
 	for _, folder := range h.vault.Folders() {
@@ -104,8 +108,10 @@ func (h *host) rescue(err error) {
 			saved := events.Stamped(events.Checkpoint{Step: int64(r.Step), Path: r.Path, Run: r.Run, Bytes: int64(r.Bytes), Seconds: time.Since(began).Seconds()})
 			h.store(saved)
 			h.Console.Show(saved)
+			wrote = true
 		}
 	}
+	return wrote
 }
 
 func (h *host) warnAndStore(text string) {

@@ -69,8 +69,11 @@ func (s *Store) NewMirror(ctx context.Context, address bucket.Address, say func(
 			failure = Refusal{fmt.Errorf("the mirror %s: %w", address, failure)}
 		}
 	}
-	if _, err := s.peers.announce(ctx, nil, failure); err != nil {
-		return nil, err
+	if s.Comm != nil {
+		_, failure = s.peers.announce(ctx, nil, failure)
+	}
+	if failure != nil {
+		return nil, failure
 	}
 	return m, nil
 }
@@ -198,7 +201,7 @@ func (m *Mirror) report(g goal, met bool, err error) {
 	}
 	m.mu.Unlock()
 	if err != nil {
-		m.warn("failed", fmt.Sprintf("the mirror %s is behind: %v. Training goes on, and the upload is tried again", m.bucket, err))
+		m.warn("failed", fmt.Sprintf("the mirror %s is behind: %v. The upload is tried again in the background", m.bucket, err))
 	} else if met && warned {
 		m.say(fmt.Sprintf("the mirror %s has caught up", m.bucket))
 	}

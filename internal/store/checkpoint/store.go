@@ -2,10 +2,12 @@ package checkpoint
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/drover-ml/drover/collective"
@@ -36,7 +38,8 @@ type Config struct {
 	// Threads is how many cores may read and checksum it. 0 is 1.
 	Threads int
 	// Comm joins the ranks on host memory. It is the Store's alone: checkpoints
-	// are written while training goes on.
+	// are written while training goes on. A launcher whose ranks have ended has none,
+	// and its Store serves only a Mirror's uploads.
 	Comm *collective.Comm
 	// Healthy returns the failure, if there is one, of the Comm that trains. An
 	// aborted NCCL call leaves its stream with no error and half the data.
@@ -89,6 +92,9 @@ func NewStore(ctx context.Context, cfg Config) (*Store, error) {
 	}
 	s := &Store{Config: cfg, folder: folderOf(cfg.Out), peers: peers{cfg.Comm}}
 	s.writer = writer{s.folder, s.Lease, s.Warn, s.Progress}
+	if s.Comm == nil {
+		return s, s.followFolder()
+	}
 	var names []byte
 	var failure error
 	if s.leads() {
@@ -119,6 +125,17 @@ func NewStore(ctx context.Context, cfg Config) (*Store, error) {
 	return s, s.findRemote(ctx, probe)
 }
 
+// followFolder stands in for Load. It revokes no lease: another launcher may be writing its part of a state.
+func (s *Store) followFolder() (err error) {
+	if s.lineage, err = s.folder.lineage(); err != nil {
+		return err
+	} else if s.lineage == nil {
+		return fmt.Errorf("%s names no run", s.folder)
+	}
+	s.parent, err = s.folder.newestOwn(s.lineage, math.MaxInt)
+	return cmp.Or(err, s.Lease.Take())
+}
+
 // takeOver shuts earlier groups out. Every rank must have answered since the lease was taken.
 func (s *Store) takeOver() error {
 	if s.ReadOnly {
@@ -147,7 +164,7 @@ func (s *Store) compareTensors(ctx context.Context) error {
 // Remote returns the ranks whose shards travel to and from rank 0's host.
 func (s *Store) Remote() []int { return s.remote }
 
-func (s *Store) leads() bool { return s.Comm.Rank() == 0 }
+func (s *Store) leads() bool { return s.Comm == nil || s.Comm.Rank() == 0 }
 
 func (s *Store) isRemote() bool { return slices.Contains(s.remote, s.Comm.Rank()) }
 
