@@ -106,8 +106,9 @@ func (h *host) startCheck() (stop func()) {
 	}
 }
 
+// awaitKilled speaks in notes, since a console holds warnings back until the start-up check has passed.
 func (h *host) awaitKilled(ctx context.Context) {
-	h.system.awaitKilled(ctx, func(text string) { h.Console.Show(events.Warning{Text: text}) })
+	h.system.awaitKilled(ctx, func(text string) { h.Console.Show(events.Note{Text: text}) })
 }
 
 // prepare takes what the ranks will need.
