@@ -9,6 +9,7 @@ import (
 	"github.com/drover-ml/drover/device"
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/store/checkpoint"
+	"github.com/drover-ml/drover/internal/units"
 	"github.com/drover-ml/drover/optim"
 )
 
@@ -179,8 +180,8 @@ func marshalAll(blobs map[string]Blob) (map[string][]byte, error) {
 // unmarshal gives the blobs what a checkpoint has for this rank.
 func (s State) unmarshal(g *Group, from *checkpoint.Loaded) error {
 	if len(s.PerRank) > 0 && from.World != g.World() {
-		g.warn(fmt.Sprintf("step %d was saved by %d ranks and there are now %d: each rank's own state is loaded by its number, so that of %d ranks is new or left out",
-			from.Step, from.World, g.World(), max(from.World-g.World(), g.World()-from.World)))
+		g.warn(fmt.Sprintf("step %d was saved by %s and there are now %d: each rank's own state is loaded by its number, so that of %s is new or left out",
+			from.Step, units.Plural(from.World, "rank"), g.World(), units.Plural(max(from.World-g.World(), g.World()-from.World), "rank")))
 	}
 	if err := unmarshalAll(g, from.Step, s.Shared, from.Blobs.Shared); err != nil {
 		return err
