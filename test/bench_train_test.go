@@ -2,6 +2,7 @@ package test
 
 import (
 	"encoding/json"
+	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -60,6 +61,29 @@ func TestBenchTrainRefusesWhatItCannotTime(t *testing.T) {
 	benchTrain(t, "-steps", "0").WantExit(2).WantOutput("-steps 0")
 	benchTrain(t, "model.init_from=missing").WantExit(2).WantOutput("no such file")
 	benchTrain(t, "model.width=65536", "model.layers=16").WantExit(2).WantOutput("does not fit")
+}
+
+func TestACheckpointInOutDoesNotSilentlyStandInForInitFrom(t *testing.T) {
+	dir := t.TempDir()
+	harness.WriteFile(t, filepath.Join(dir, "text"), strings.Repeat("the drover counts his sheep ", 20))
+	harness.WriteFile(t, filepath.Join(dir, "train.yaml"), "device: cpu\nsteps: 1\nmodel: {arch: llama, context: 8}\ndata: {train: text}\n")
+	run := func(args ...string) *harness.Process {
+		return harness.Start(t, harness.Cmd{Args: args, Dir: dir}).WantExit(0)
+	}
+	for name, layers := range map[string]string{"shallow": "1", "deep": "3"} {
+		run("train.yaml", "out=made-"+name, "model.layers="+layers)
+		run("export", "made-"+name, name)
+	}
+	run("train.yaml", "out=tuned", "model.init_from=shallow")
+
+	// The table and the last norm, and in each block two norms, attention and a feed-forward width of 384.
+	want := fmt.Sprintf(`"params":%d,`, 256*128+128+3*(2*128+4*128*128+3*128*384))
+	run("bench", "train", "-steps", "1", "-json", "train.yaml", "out=tuned", "model.init_from=deep").WantOutput(want)
+	const warning = "the sizes are those of the checkpoint"
+	run("plan", "train.yaml", "out=tuned", "model.init_from=deep").WantOutput(warning)
+	if out := run("plan", "train.yaml", "out=tuned", "model.init_from=shallow").Output(); strings.Contains(out, warning) {
+		t.Errorf("init_from has not changed, yet:\n%s", out)
+	}
 }
 
 func TestGPUBenchTrain(t *testing.T) {

@@ -48,15 +48,24 @@ func Resolve(ctx context.Context, cfg *job.Config, progress io.Writer) (nn.Model
 	if o.missing != nil {
 		fmt.Fprintln(progress, "warning:", o.missing, "(so the sizes are the config's own)")
 	}
+	var old job.Config
+	if from := cfg.Model.InitFrom; from != "" && o.run != nil && json.Unmarshal(o.run.Config, &old) == nil && old.Model.InitFrom != from {
+		fmt.Fprintf(progress, "warning: the sizes are those of the checkpoint in %s, not of model.init_from; for its sizes, choose another out\n", cfg.Out)
+	}
 	return o.model, nil
 }
 
 func resolve(ctx context.Context, cfg *job.Config, progress io.Writer) (*origin, error) {
+	o := &origin{downloader: downloader{ctx, progress}, cfg: cfg}
+	return o.complete(o.recall())
+}
+
+// complete finds the model. base holds the settings of the checkpoint that is resumed, or is nil.
+func (o *origin) complete(base *job.Model) (*origin, error) {
+	cfg := o.cfg
 	if err := cfg.CheckArch(names()); err != nil {
 		return nil, err
 	}
-	o := &origin{downloader: downloader{ctx, progress}, cfg: cfg}
-	base := o.recall()
 	cfg.Model.InitFrom = pinned(cfg.Model.InitFrom, o.state.Source)
 	var err error
 	if cfg.Model.InitFrom != "" && !o.resumes {

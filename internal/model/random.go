@@ -21,10 +21,12 @@ func NewRandomTrainer(ctx context.Context, progress io.Writer) *RandomTrainer {
 	return &RandomTrainer{*NewTrainer(ctx, progress)}
 }
 
-// Resolve is the package's Resolve, but refuses a missing init_from: another model would be timed.
+// Resolve is the package's Resolve, but ignores a checkpoint in out and refuses a missing
+// init_from: either way another model would be timed.
 func (r *RandomTrainer) Resolve(cfg *job.Config) (err error) {
 	t := &r.trainer
-	if t.origin, err = resolve(t.ctx, cfg, t.progress); err != nil {
+	o := &origin{downloader: downloader{t.ctx, t.progress}, cfg: cfg}
+	if t.origin, err = o.complete(nil); err != nil {
 		return err
 	}
 	t.documents = cfg.Data.Attend == "document"
