@@ -171,6 +171,18 @@ func TestAModelThatAcquiresTrainsAsItsReferenceAtEveryDepth(t *testing.T) {
 	}
 }
 
+// The other rank's backward waits for the idle one's part of each layer's sum, so the
+// idle one must send those before it waits for the other's copy of the state.
+func TestARankWithNoSampleDoesNotHangAJobThatKeepsItsStateInMemory(t *testing.T) {
+	for _, setting := range []string{"shard=state", "shard=gradients", "shard=weights", "reproducible=true"} {
+		t.Run(setting, func(t *testing.T) {
+			j := newJob(t, "chain", chainConfig+"checkpoint: {memory: true}")
+			j.launchTwo(setting, "data.batch=1", "optimizer.bucket_mb=0.0001").WantExit(0)
+			followChain(j, 1)
+		})
+	}
+}
+
 func TestAWeightThatWasNotAcquiredEndsTheJob(t *testing.T) {
 	j := newJob(t, "chain", chainConfig+"chain: {forgets: true}")
 	j.end(1, 1, "shard=weights").WantOutput("w0", "Acquire")

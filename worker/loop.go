@@ -190,6 +190,13 @@ func (t *trainer) queueStep() error {
 	main.Record(f.computed)
 
 	t.askByTime()
+	// The fence may wait for other ranks to reach theirs. Their backward waits for this
+	// rank's part of the last micro-batch, which it has yet to send if it had no sample.
+	if t.sendsEachRound() && t.group.World() > 1 {
+		if err := t.opt.Reduce(t.group.Context()); err != nil {
+			return err
+		}
+	}
 	if err := t.fence(); err != nil {
 		return err
 	}

@@ -2,11 +2,16 @@ package worker
 
 import "github.com/drover-ml/drover/optim"
 
-// rounds returns how many micro-batches this rank runs in a step. Gradients that are sharded
-// or reproducible are sent in each, so then every rank runs as many as the busiest.
+// sendsEachRound reports whether gradients travel in every micro-batch, as sharded or reproducible ones do.
+func (t *trainer) sendsEachRound() bool {
+	return t.opt.config.Depth != optim.DepthState || t.cfg.Reproducible
+}
+
+// rounds returns how many micro-batches this rank runs in a step. If gradients
+// are sent in each, every rank runs as many as the busiest.
 func (t *trainer) rounds() int {
 	_, share := part(t.cfg.Data.Batch, t.group.World(), t.group.Rank())
-	if t.opt.config.Depth != optim.DepthState || t.cfg.Reproducible {
+	if t.sendsEachRound() {
 		share = ceilDiv(t.cfg.Data.Batch, t.group.World())
 	}
 	return max(ceilDiv(share, t.plan.microBatch), 1)
