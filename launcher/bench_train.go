@@ -68,13 +68,18 @@ func benchTrain(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	})
 }
 
-// benchConfig returns the config that a launcher has handed to this rank, or else loads one, which need name no data.
+// benchConfig returns the config that a launcher has handed to this rank, or else loads one.
 func benchConfig(words []string) (*job.Config, error) {
 	if handed, err := session.JobConfig(); err != nil {
 		return nil, err
 	} else if handed != nil {
 		return job.Decode(handed)
 	}
+	return loadWithoutData(words)
+}
+
+// loadWithoutData loads a file and its overrides, which need name no data.
+func loadWithoutData(words []string) (*job.Config, error) {
 	cfg, err := job.Load(words[0], words[1:], job.Options{})
 	if fault, ok := errors.AsType[*job.Error](err); ok && fault.Key == "data.train" {
 		return job.Load(words[0], append(words[1:], "data.train="+os.DevNull), job.Options{})

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/drover-ml/drover/internal/backend"
-	"github.com/drover-ml/drover/internal/config/job"
 	"github.com/drover-ml/drover/internal/exit"
 	"github.com/drover-ml/drover/internal/model"
 	"github.com/drover-ml/drover/internal/nvidia/gpus"
@@ -54,7 +53,7 @@ func runPlan(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	if len(words) == 0 {
 		return exit.Usagef("the config is missing: launcher plan [flags] train.yaml")
 	}
-	cfg, err := job.Load(words[0], words[1:], job.Options{})
+	cfg, err := loadWithoutData(words)
 	if err != nil {
 		return exit.Usage(err)
 	}

@@ -2,6 +2,7 @@ package test
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -36,6 +37,7 @@ func TestPlanNeedsNoGPUNorDataAndStartsNothing(t *testing.T) {
 
 	plan("train.yaml").WantExit(0).WantOutput("on 1 CPU rank", "add device=cuda")
 	plan("-np", "8", "-compute", "2s", "-link", "370GB/s", "train.yaml", "device=cuda").WantExit(0).WantOutput("on 8 GPUs", "Prediction")
+	plan("train.yaml", "data.train=", "-json").WantExit(0).WantOutput(fmt.Sprintf(`"params":%d,`, got.Params))
 	plan().WantExit(2).WantOutput("train.yaml")
 	plan("-np", "0", "train.yaml").WantExit(2).WantOutput("-np is 0")
 	plan("-link", "400", "train.yaml").WantExit(2).WantOutput("-link", "400Gbit/s")
