@@ -168,7 +168,7 @@ func CopyRate(ctx context.Context, dev device.Device) (rate float64, err error) 
 // fill gives buffers of one type normal values. They repeat with a period, so that
 // the device can make billions of them by copying.
 func fill(ctx context.Context, dev device.Device, deviation float64, buffers ...device.Buffer) (err error) {
-	const period = 1 << 20
+	const period = 1<<20 - 3 // a prime, so that no matrix has equal rows
 	values, source := make([]float32, period), rand.New(rand.NewPCG(1, math.Float64bits(deviation)))
 	for i := range values {
 		values[i] = float32(deviation * source.NormFloat64())
