@@ -40,6 +40,7 @@ func TestPlanNeedsNoGPUNorDataAndStartsNothing(t *testing.T) {
 	plan("train.yaml", "data.train=", "-json").WantExit(0).WantOutput(fmt.Sprintf(`"params":%d,`, got.Params))
 	plan().WantExit(2).WantOutput("train.yaml")
 	plan("-np", "0", "train.yaml").WantExit(2).WantOutput("-np is 0")
+	plan("-ranks-per-gpu", "0", "train.yaml").WantExit(2).WantOutput("-ranks-per-gpu is 0")
 	plan("-link", "400", "train.yaml").WantExit(2).WantOutput("-link", "400Gbit/s")
 	plan("train.yaml", "shardng=full").WantExit(2).WantOutput("sharding")
 
