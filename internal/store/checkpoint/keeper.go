@@ -124,6 +124,9 @@ func (s *Store) NewKeeper(ctx context.Context, cfg KeeperConfig, share []Piece) 
 
 func (k *Keeper) open(ctx context.Context) (err error) {
 	dev := k.store.Device
+	if dev.Space() == device.GPU {
+		k.pace.recall = gpuRecall
+	}
 	if k.stream, err = dev.NewStream(); err != nil {
 		return err
 	}
@@ -385,7 +388,7 @@ func (k *Keeper) gapAfter(ctx context.Context, c *Copy, busy time.Duration) (int
 	if k.store.Device.Space() == device.Host { // The copy has taken a core from training.
 		lost = c.held + max(stall, busy)
 	}
-	return int64(k.pace.next(cost{step: step, lost: lost, busy: busy})), err
+	return int64(k.pace.next(cost{step: step, lost: lost, busy: busy}, c.sinceLast)), err
 }
 
 // advance makes a slot that every rank has sealed the newest.

@@ -169,11 +169,27 @@ func TestCopiesAreAsFrequentAsIsNearlyFree(t *testing.T) {
 	} {
 		var p pace
 		for range 3 {
-			p.next(c.cost)
+			p.next(c.cost, c.step)
 		}
-		if gap := p.next(cost{step: ms, lost: time.Hour}); gap != c.gap { // One interruption does not count.
+		if gap := p.next(cost{step: ms, lost: time.Hour}, ms); gap != c.gap { // One interruption does not count.
 			t.Errorf("%+v gives a gap of %d, want %d", c.cost, gap, c.gap)
 		}
+	}
+}
+
+func TestAGPUCopiesLessOftenOnlyForACostThatLasts(t *testing.T) {
+	const step = 50 * time.Millisecond
+	p := pace{recall: gpuRecall}
+	after := func(lasting, lost time.Duration) (gap int) {
+		for range lasting / step {
+			gap = p.next(cost{step: step, lost: lost}, step)
+		}
+		return gap
+	}
+	const slow = 3500 * time.Microsecond
+	got := []int{after(3*time.Second, slow), after(time.Minute, 0), after(3*time.Second, slow), after(3*time.Second, slow), after(step, 0)}
+	if want := []int{1, 1, 1, 4, 1}; !slices.Equal(got, want) {
+		t.Errorf("the gaps are %v, want %v", got, want)
 	}
 }
 

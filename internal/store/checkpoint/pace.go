@@ -13,6 +13,8 @@ const (
 	linkShare = 0.05
 	// longestGap keeps one bad measurement from ending the copies.
 	longestGap = 1000
+	// gpuRecall outlasts what slows a GPU's copies for a while, such as a spare process that starts.
+	gpuRecall = 5 * time.Second
 )
 
 // cost is what one copy took.
@@ -24,18 +26,32 @@ type cost struct {
 
 // pace chooses how many steps lie between two copies. It decides only when the state is
 // read, so no result depends on it.
-type pace struct{ gaps []int }
+type pace struct {
+	// recall is for how long an answer counts, beyond the last three.
+	recall  time.Duration
+	now     time.Duration
+	answers []answer
+}
 
-// next takes the least of the last three answers: a first copy pays for its pages, and
+type answer struct {
+	gap int
+	at  time.Duration
+}
+
+// next takes the least of the recent answers: a first copy pays for its pages, and
 // any may be interrupted.
-func (p *pace) next(c cost) int {
+func (p *pace) next(c cost, sinceLast time.Duration) int {
 	step := max(c.step.Seconds(), 1e-6)
 	gap := math.Ceil(max(c.lost.Seconds()/copyShare, c.busy.Seconds()) / step)
-	if p.gaps == nil {
-		p.gaps = []int{1}
+	if p.answers == nil {
+		p.answers = []answer{{gap: 1}}
 	}
-	p.gaps = append(p.gaps[max(len(p.gaps)-2, 0):], int(min(max(gap, 1), longestGap)))
-	return slices.Min(p.gaps)
+	p.now += sinceLast
+	p.answers = append(p.answers, answer{int(min(max(gap, 1), longestGap)), p.now})
+	for len(p.answers) > 3 && p.now-p.answers[0].at >= p.recall {
+		p.answers = p.answers[1:]
+	}
+	return slices.MinFunc(p.answers, func(a, b answer) int { return a.gap - b.gap }).gap
 }
 
 // rest returns for how long the link is left alone after a second copy.
