@@ -68,8 +68,8 @@ func TestGPUAModelThatIsRefusedTrainsWithShardedWeights(t *testing.T) {
 		t.Fatal(err)
 	}
 	// A rank has 6 bytes for each parameter: it needs 7 with the state sharded, and 4.5 with the weights.
-	const layerParams = 4*1024*1024 + 3*1024*4096
-	model := fmt.Sprint("model.arch=llama model.width=1024 model.hidden=4096 model.heads=8 optimizer.name=adamw optimizer.lr=1e-5 optimizer.bucket_mb=32 model.layers=",
+	const layerParams = 4*2048*2048 + 3*2048*8192
+	model := fmt.Sprint("model.arch=llama model.width=2048 model.hidden=8192 model.heads=16 optimizer.name=adamw optimizer.lr=1e-5 optimizer.bucket_mb=128 model.layers=",
 		memory.Available/4/6/layerParams)
 	trainsOnlyWithShardedWeights(t, append(strings.Fields(model), onGPU...)...).ranOnNCCL(4)
 }
