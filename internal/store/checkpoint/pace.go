@@ -13,7 +13,7 @@ const (
 	linkShare = 0.05
 	// longestGap keeps one bad measurement from ending the copies.
 	longestGap = 1000
-	// gpuRecall outlasts what slows a GPU's copies for a while, such as a spare process that starts.
+	// gpuRecall outlasts a passing slowdown, as after a start, so that copies which fit in a step stay a step apart.
 	gpuRecall = 5 * time.Second
 )
 
