@@ -53,9 +53,6 @@ func runPlan(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	if len(words) == 0 {
 		return exit.Usagef("the config is missing: launcher plan [flags] train.yaml")
 	}
-	if o.RanksPerGPU < 1 {
-		return exit.Usagef("-ranks-per-gpu is %d; give 1 or more", o.RanksPerGPU)
-	}
 	cfg, err := loadWithoutData(words)
 	if err != nil {
 		return exit.Usage(err)
@@ -75,7 +72,7 @@ func runPlan(ctx context.Context, flags *flag.FlagSet, args []string) error {
 	}
 	o.OnGPU = cfg.Device == "cuda" || len(visible) > 0 || cfg.Device == "auto" && o.GPUMemory > 0
 	if !worldGiven {
-		o.World = cmp.Or(len(visible), 1) * o.RanksPerGPU
+		o.World = cmp.Or(len(visible), 1) * max(o.RanksPerGPU, 1)
 	}
 	if err := assumeThisMachine(ctx, &o, visible); err != nil {
 		return err

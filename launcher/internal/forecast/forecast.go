@@ -75,13 +75,13 @@ func New(cfg *job.Config, m nn.Model, o Options) (*Forecast, error) {
 	return f, nil
 }
 
-// settle checks the options and fills in RanksPerHost and RanksPerGPU.
+// settle checks the options and fills in RanksPerHost.
 func (o *Options) settle() error {
 	l := &o.Links
 	if o.World < 1 || o.World > maxWorld {
 		return fmt.Errorf("-np is %d, and must be from 1 to %d", o.World, maxWorld)
 	}
-	l.RanksPerHost, o.RanksPerGPU = cmp.Or(l.RanksPerHost, o.World), cmp.Or(o.RanksPerGPU, 1)
+	l.RanksPerHost = cmp.Or(l.RanksPerHost, o.World)
 	switch {
 	case l.RanksPerHost < 1 || o.World%l.RanksPerHost != 0:
 		return fmt.Errorf("-ranks-per-host is %d, and must divide the %d ranks", l.RanksPerHost, o.World)

@@ -2,6 +2,7 @@ package forecast
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -32,6 +33,7 @@ func tryNew(model string, o Options, overrides ...string) (*Forecast, error) {
 	if err != nil {
 		return nil, err
 	}
+	o.RanksPerGPU = cmp.Or(o.RanksPerGPU, 1) // the flag's default
 	return New(cfg, m, o)
 }
 

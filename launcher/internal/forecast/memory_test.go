@@ -1,6 +1,7 @@
 package forecast
 
 import (
+	"cmp"
 	"io"
 	"math"
 	"os"
@@ -38,6 +39,7 @@ func example(t testing.TB, name string, o Options, overrides ...string) *Forecas
 	if err != nil {
 		t.Fatal(err)
 	}
+	o.RanksPerGPU = cmp.Or(o.RanksPerGPU, 1) // the flag's default
 	f, err := New(cfg, m, o)
 	if err != nil {
 		t.Fatal(err)
